@@ -1,0 +1,48 @@
+"""Invariant tori and wave layers for torchdyn and Lightning.
+
+Names load on first use, so that each user pays only for the libraries that they need.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from .errors import NoTorusError, NoTorusWarning, ProjectionWarning
+    from .plugins.regularizer import TorusRegularizer
+    from .torus.fitting.fit import TorusFit, fit_torus
+    from .torus.projecting.projection import Projection, project
+    from .torus.series import Torus
+
+_HOMES = {
+    "NoTorusError": ".errors",
+    "NoTorusWarning": ".errors",
+    "Projection": ".torus.projecting.projection",
+    "ProjectionWarning": ".errors",
+    "Torus": ".torus.series",
+    "TorusFit": ".torus.fitting.fit",
+    "TorusRegularizer": ".plugins.regularizer",
+    "fit_torus": ".torus.fitting.fit",
+    "project": ".torus.projecting.projection",
+}
+
+__all__ = [
+    "NoTorusError",
+    "NoTorusWarning",
+    "Projection",
+    "ProjectionWarning",
+    "Torus",
+    "TorusFit",
+    "TorusRegularizer",
+    "fit_torus",
+    "project",
+]
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name], __name__), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,1 @@
+"""The `torchdyn-torus` command."""

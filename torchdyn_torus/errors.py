@@ -1,0 +1,13 @@
+"""What the package raises and warns."""
+
+
+class NoTorusError(ValueError):
+    """No torus describes the data, or no field on this state can hold the one that does."""
+
+
+class NoTorusWarning(UserWarning):
+    """The regulariser stood down, and leaves training exactly as it would have been."""
+
+
+class ProjectionWarning(UserWarning):
+    """A network could not be made to hold the torus, so its weights were left as they were."""

@@ -1,0 +1,1 @@
+"""The callbacks, and all knowledge of the insides of Lightning."""

@@ -1,0 +1,108 @@
+"""What the callbacks rely on in Lightning and torchdyn. tests/test_host.py checks each fact."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import lightning.pytorch
+import pytorch_lightning
+import torch
+from torch import Tensor, nn
+
+from ..fields import is_neural_ode
+
+if TYPE_CHECKING:
+    Callback = lightning.pytorch.Callback
+else:
+
+    class Callback(lightning.pytorch.Callback, pytorch_lightning.Callback):
+        """A callback for a Trainer of either namespace."""
+
+
+Trainer = lightning.pytorch.Trainer
+
+# Solver steps within this share of each other are one step, rounded differently.
+EVEN = 1e-3
+
+
+def find_field(model: nn.Module, choice: str | nn.Module | None) -> nn.Module:
+    """The chosen submodule of the user's model, or else its only NeuralODE."""
+    modules = dict(model.named_modules(remove_duplicate=False))
+    found = [name for name, module in model.named_modules() if is_neural_ode(module)]
+    if choice is None and len(found) == 1:
+        return modules[found[0]]
+    if isinstance(choice, str) and choice in modules:
+        return modules[choice]
+    if isinstance(choice, nn.Module) and choice in modules.values():
+        return choice
+    owner = type(model).__name__
+    if choice is not None:
+        given = repr(choice) if isinstance(choice, str) else f"This {type(choice).__name__}"
+        raise ValueError(f"{given} is no submodule of {owner}. Its NeuralODEs are {found}.")
+    if found:
+        raise ValueError(f"{owner} has several NeuralODEs: {found}. Pick one: field={found[0]!r}.")
+    raise ValueError(
+        f"{owner} holds no torchdyn NeuralODE. Name the submodule that is its vector field, as in "
+        'field="net".'
+    )
+
+
+def is_last_step(trainer: Trainer) -> bool:
+    """Whether training is known to end with the step that was just taken."""
+    last_epoch = trainer.current_epoch + 1 == trainer.max_epochs and trainer.is_last_batch
+    return last_epoch or trainer.global_step == trainer.max_steps
+
+
+def is_watched(trainer: Any, keys: tuple[str, ...]) -> bool:
+    """Whether early stopping or a checkpoint callback depends on one of these metrics."""
+    return any(getattr(callback, "monitor", None) in keys for callback in trainer.callbacks)
+
+
+def log(trainer: Trainer, metrics: dict[str, float]) -> None:
+    """Report metrics from any hook, which `LightningModule.log` does not allow."""
+    trainer.callback_metrics.update({key: torch.tensor(value) for key, value in metrics.items()})
+    for logger in trainer.loggers:
+        logger.log_metrics(metrics, step=trainer.global_step)
+
+
+StateFilter = Callable[[Trainer, dict[str, Tensor]], dict[str, Tensor]]
+
+
+def filter_saved_weights(trainer: Any, change: StateFilter) -> None:
+    """Pass the weights of every checkpoint of this Trainer through `change`.
+
+    `on_save_checkpoint` cannot do it: Lightning skips that hook under `save_weights_only=True`.
+    """
+    current = inner = trainer.strategy.lightning_module_state_dict
+    while isinstance(inner, partial) and inner.func is _filtered:
+        if inner.args[0] == change:
+            return
+        inner = inner.args[2]
+    trainer.strategy.lightning_module_state_dict = partial(_filtered, change, trainer, current)
+
+
+def _filtered(change: StateFilter, trainer: Trainer, original: Callable) -> dict[str, Tensor]:
+    return change(trainer, original())
+
+
+class StepRecorder:
+    """Notes the steps that a NeuralODE's "rk4" solver takes, until it is closed."""
+
+    def __init__(self, node: nn.Module) -> None:
+        self.steps: list[Tensor] = []
+        self.solver: Any = getattr(node, "solver", None)
+        if type(self.solver).__name__ == "RungeKutta4":
+            self.solver.step = self._step
+
+    def close(self) -> float | None:
+        """The step, if the solver took any and they were even."""
+        if type(self.solver).__name__ == "RungeKutta4":
+            vars(self.solver).pop("step", None)
+        sizes = sorted(float(step) for step in self.steps)
+        if not sizes or sizes[-1] - sizes[0] > EVEN * sizes[0]:
+            return None
+        return sizes[len(sizes) // 2]
+
+    def _step(self, f: Callable, x: Tensor, t: Tensor, dt: Tensor, **options: Any) -> Any:
+        self.steps.append(dt.detach())
+        return type(self.solver).step(self.solver, f, x, t, dt, **options)

@@ -1,0 +1,1 @@
+"""The mathematics of tori. Nothing here imports Lightning or torchdyn."""

@@ -1,0 +1,1 @@
+"""From recordings to a torus. Start reading at `fit`, then `search`."""

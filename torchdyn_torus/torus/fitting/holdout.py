@@ -1,0 +1,120 @@
+"""Keeps data back from the fit, and compares models by how they forecast it."""
+
+import math
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from .locate import locate
+from .outliers import inliers
+from .samples import NOISE_FLOOR, Model, Samples
+
+# One part in this many is held out.
+PARTS = 4
+# Whole recordings are held out when there are this many, and they hold fewer cycles than this.
+MIN_RECORDINGS = 8
+FEW_CYCLES = 3.0
+# A held-out recording is forecast from this many of its states, each time from that one alone.
+ORIGINS = 4
+MAX_HELD_RECORDINGS = 64
+MAX_HELD_SAMPLES = 10_000
+
+
+@dataclass(frozen=True)
+class Forecast:
+    """A model's errors on the held-out samples, and which of those samples it finds ordinary."""
+
+    errors: Tensor
+    ordinary: Tensor
+    targets: Samples
+
+    def mean_squares(self, kept: Tensor) -> Tensor:
+        """Each channel's weighted mean square error over the kept samples."""
+        weights = self.targets.weights[kept]
+        return (weights * self.errors[kept] ** 2).sum(0) / weights.sum(0).clamp(min=1e-9)
+
+    def gain_over(self, rival: "Forecast", blocks: Tensor) -> tuple[float, float]:
+        """The log ratio of the rival's mean square error to this one's, with its standard error.
+
+        It is the mean over the channels that either forecast has an error in.
+        """
+        kept = self.ordinary | rival.ordinary
+        ours, theirs = (side.mean_squares(kept) + NOISE_FLOOR**2 for side in (self, rival))
+        channels = max(1, int((ours.maximum(theirs) > 2 * NOISE_FLOOR**2).sum()))
+        weights = self.targets.weights * kept[:, None]
+        shares = weights / weights.sum(0).clamp(min=1e-9)
+        floor = NOISE_FLOOR**2
+        changes = (rival.errors**2 + floor) / theirs - (self.errors**2 + floor) / ours
+        pulls = blocks.bincount((shares * changes).sum(1))
+        count = len(blocks.unique())
+        error = math.sqrt(float(pulls.square().sum()) * count / max(1, count - 1))
+        return float((theirs / ours).log().sum()) / channels, error / channels
+
+
+@dataclass(frozen=True)
+class Holdout:
+    """Samples to fit, and samples to forecast.
+
+    Long recordings give up their ends. Short ones are held out whole and forecast from a single
+    state, as a neural ODE would have to: with free phases, almost anything fits a short recording.
+
+    Attributes:
+        held: The samples kept back.
+        starts: The states that forecasts start from, each as a recording of its own; or None
+            where the forecast goes on from the training samples.
+        targets: The samples to forecast, owned by their start if there are starts.
+        blocks: For each target, the group that its errors are correlated within.
+    """
+
+    train: Samples
+    held: Samples
+    starts: Samples | None
+    targets: Samples
+    blocks: Tensor
+
+    @classmethod
+    def split(cls, samples: Samples, frequency: float) -> "Holdout":
+        """`frequency` is the data's strongest, which tells short recordings from long ones."""
+        usable = (samples.lengths > 2).nonzero().flatten()
+        if len(usable) < MIN_RECORDINGS or frequency * samples.span > math.tau * FEW_CYCLES:
+            late = PARTS * samples.positions >= (PARTS - 1) * samples.lengths[samples.owners]
+            targets = samples[late].thinned(MAX_HELD_SAMPLES)
+            return cls(samples[~late], samples[late], None, targets, targets.blocks)
+
+        # Ordered by size, the choice is representative and independent of the order given.
+        sizes = samples.per_recording(samples.values.square().sum(1)) / samples.lengths
+        usable = usable[sizes[usable].argsort(stable=True)]
+        every = max(PARTS, len(usable) // MAX_HELD_RECORDINGS)
+        is_held = torch.isin(samples.owners, usable[every // 2 :: every])
+        held = samples[is_held]
+        observed = (held.weights > 0).sum(1)
+        origins, later = [], []
+        for owner in held.owners.unique():
+            rows = (held.owners == owner).nonzero().flatten()
+            early = rows[: len(rows) // 2]
+            early = early[observed[early] == observed[early].max()]
+            for origin in early[:: -(-len(early) // ORIGINS)]:
+                ahead = rows[rows > origin]
+                origins.append(origin)
+                later.append(ahead[:: -(-len(ahead) // 32)])
+        numbers = torch.arange(len(origins))
+        owners = numbers.repeat_interleave(torch.tensor([len(rows) for rows in later]))
+        starts = replace(held[torch.stack(origins)], owners=numbers, count=len(numbers))
+        targets = held[torch.cat(later)]
+        relabelled = replace(targets, owners=owners, count=len(numbers))
+        return cls(samples[~is_held], held, starts, relabelled, targets.owners)
+
+    @property
+    def short(self) -> bool:
+        return self.starts is not None
+
+    @property
+    def kind(self) -> str:
+        return "short" if self.short else "long"
+
+    def forecast(self, model: Model) -> Forecast:
+        if self.starts is not None:
+            blank = model.phases.new_zeros(self.starts.count, model.dim)
+            model = locate(replace(model, phases=blank), self.starts)
+        return Forecast(model.residuals(self.targets), inliers(model, self.targets), self.targets)

@@ -1,0 +1,64 @@
+"""Proposes angles from the geometry of the states. This suits recordings shorter than a cycle.
+
+On a torus each e^{ik·θ} is a function of the state that the flow only turns: an eigenfunction of
+the Koopman operator. Extended dynamic mode decomposition finds them from pairs of states.
+"""
+
+import torch
+from torch import Tensor
+
+from . import features
+from .samples import Samples
+
+# The width of the Gaussian features, in units of the states' spread.
+WIDTH = 0.7
+# Pairs lie so far apart that the state has moved by about this share of its spread: well clear
+# of the noise, and well short of half a turn.
+TRAVEL = 0.6
+# An eigenfunction must keep this share of its size over the lag, and turn this evenly.
+PERSISTENCE = 0.6
+COHERENCE = 0.7
+MAX_PAIRS = 6000
+MIN_PAIRS = 32
+
+
+def angles(samples: Samples) -> list[tuple[float, Tensor]]:
+    """Frequencies with each recording's phase, for the eigenfunctions that turn evenly."""
+    whole = features.complete(samples)
+    if not len(whole.gaps):
+        return []
+    lag = _lag(whole)
+    starts, later = features.lagged(whole, lag)
+    if len(starts) < MIN_PAIRS:
+        return []
+    stride = -(-len(starts) // MAX_PAIRS)
+    earlier, later = starts.values[::stride], later[::stride]
+    lift = features.Features.over(earlier, WIDTH)
+    values, vectors = torch.linalg.eig(lift(earlier).T @ lift(later) / len(later))
+    turning = (values.imag > 0) & (values.abs() > PERSISTENCE)
+    frequencies = values[turning].angle() / lag
+
+    # An eigenvalue is too rough to carry a phase through many cycles, so the turn is measured
+    # near the middle of each recording only.
+    whole = whole.thinned(4 * MAX_PAIRS)
+    functions = torch.sgn(lift(whole.values).to(vectors.dtype) @ vectors[:, turning])
+    unturned = functions * torch.exp(-1j * whole.times[:, None] * frequencies)
+    weights = torch.exp(-(whole.times / (8 * lag)).square() / 2)[:, None]
+    sums = whole.per_recording(unturned * weights)
+    coherent = sums.abs().sum(0) > COHERENCE * weights.sum()
+    return list(zip(frequencies[coherent].tolist(), sums.angle().T[coherent], strict=True))
+
+
+def _lag(whole: Samples) -> float:
+    spacing = float(whole.gaps.median())
+    variance = float(whole.values.var(0).sum())
+    steps, jitter = 1, None
+    while 2 * steps * spacing <= whole.span / 3:
+        starts, later = features.lagged(whole, steps * spacing)
+        travel = float((later - starts.values).square().sum(1).mean()) / variance
+        jitter = travel if jitter is None else jitter
+        # Doubling the lag doubles the motion, but not the noise, which the first lag bounds.
+        if not travel - jitter / 2 < TRAVEL**2 / 2:
+            break
+        steps *= 2
+    return steps * spacing

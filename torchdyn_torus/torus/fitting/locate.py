@@ -1,0 +1,70 @@
+"""Finds the phases of recordings on a torus that is already known."""
+
+import math
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from .. import fourier
+from ..series import left_inverse
+from .samples import Model, Samples
+
+# Phases tried on each axis, by dimension.
+GRID = {1: 256, 2: 32, 3: 14, 4: 8}
+# Samples of a recording that take part in the search. All of them take part in the polish.
+PROBES = 12
+POLISH_STEPS = 5
+# A probe further than this from the torus, in squared spreads, counts no more: it may be wild.
+FURTHEST = 1.0
+
+
+def locate(model: Model, samples: Samples) -> Model:
+    """The model with the best phases for each recording that has samples here."""
+    if not model.dim:
+        return model
+    present = samples.lengths > 0
+    phases = model.phases.clone()
+    phases[present] = _search(model, samples, present)
+    slopes = fourier.gradient(model.coefficients, model.wavevectors).flatten(1)
+    for _ in range(POLISH_STEPS):
+        model = replace(model, phases=phases)
+        residuals = model.residuals(samples)
+        tangents = replace(model, coefficients=slopes).at(model.angles(samples))
+        tangents = tangents.unflatten(1, (-1, model.dim))
+        # Cauchy weights, so that a wild sample cannot drag its recording away.
+        sizes = (residuals.square() * samples.weights / model.noise**2).mean(1, keepdim=True)
+        weights = samples.weights / model.noise**2 / (1 + sizes / (9 * sizes.median() + 9))
+        weighted = (tangents * weights[..., None]).mT
+        curvature = samples.per_recording(weighted @ tangents)
+        step = left_inverse(curvature) @ samples.per_recording(weighted @ residuals[..., None])
+        phases = phases + step[..., 0].clamp(-0.5, 0.5)
+    return replace(model, phases=phases)
+
+
+def _search(model: Model, samples: Samples, present: Tensor) -> Tensor:
+    """The best phases on a grid, where moving along a recording is a shift of the grid."""
+    size = GRID[model.dim]
+    nodes = fourier.grid([size] * model.dim)
+    table = model.at(nodes).float()
+    places = (nodes * (size / math.tau)).round().long()
+    strides = size ** torch.arange(model.dim - 1, -1, -1)
+
+    lengths = samples.lengths[present, None]
+    probes = min(PROBES, int(lengths.max()))
+    picks = lengths.cumsum(0) - lengths + (2 * torch.arange(probes) + 1) * lengths // (2 * probes)
+    best = []
+    for rows in picks.split(max(1, 2**21 // (probes * len(nodes)))):
+        values = samples.values[rows].float()
+        seen = (samples.weights[rows] > 0).expand_as(values).float()
+        distances = (seen * values**2).sum(-1, keepdim=True) - 2 * (seen * values) @ table.T
+        distances = (distances + seen @ table.square().T) / seen.sum(-1, keepdim=True)
+        shifts = (samples.times[rows, None] * model.frequencies * (size / math.tau)).round().long()
+        visited = sum(
+            (places[:, axis] + shifts[..., axis, None]) % size * strides[axis]
+            for axis in range(model.dim)
+        )
+        costs = distances.gather(-1, torch.as_tensor(visited))
+        costs = costs if probes == 1 else costs.clamp(max=FURTHEST)
+        best.append(costs.sum(1).argmin(1))
+    return nodes[torch.cat(best)]

@@ -1,0 +1,101 @@
+"""Chooses a model's Fourier modes: those beside the present ones that stand out of the noise."""
+
+from dataclasses import replace
+
+import torch
+from scipy import stats
+from torch import Tensor
+
+from .. import fourier
+from .refine import LinearFit, basis_slices, normal_equations
+from .samples import Model, Samples
+
+# A mode is kept when noise alone would give its amplitude less often than this.
+LEVEL = 3e-3
+# A fit stops here: time grows with the square of the number of modes.
+MAX_MODES = 300
+# Fewer samples than this for each mode, and the modes start to stand in for the phases.
+SAMPLES_PER_MODE = 8
+# How far from a present mode a new one may lie, in the 1-norm, by dimension. Symmetry empties
+# every other mode, and a pulse's spectrum has wider gaps.
+REACH = {1: 4, 2: 2, 3: 2}
+# The share of a new mode that the present ones must be unable to mimic at the samples.
+DISTINCT = 0.05
+
+
+def proposals(model: Model, samples: Samples) -> Tensor:
+    """The wavevectors worth adding. At most they double the model, so that ω can keep up."""
+    present = len(model.wavevectors)
+    room = min(MAX_MODES, len(samples) // SAMPLES_PER_MODE) - present
+    candidates = _neighbours(model.wavevectors)
+    residuals = replace(samples, values=model.residuals(samples))
+    probe = model.keeping(torch.arange(0)).with_modes(candidates)
+    moments = torch.zeros_like(probe.coefficients)
+    for index, weights, basis in basis_slices(probe, residuals):
+        moments.addmm_(basis.flatten(0, 1).T, (weights * residuals.values[index]).flatten(0, 1))
+    scores = 2 * fourier.pairs(moments).square().sum(1) / samples.weights.sum(0).clamp(min=1)
+    strength = _strength(scores / model.noise**2)
+    order = strength.argsort(descending=True, stable=True)
+    order = order[strength[order] > 1][: max(0, min(room, max(8, present)))]
+    return _distinct(model, candidates[order], samples) if len(order) else candidates[order]
+
+
+def pruned(fit: LinearFit) -> Model:
+    """The model without the modes that are within the noise. Each angle keeps its unit mode."""
+    model = fit.model
+    kept = (_strength(_wald(fit)) > 1) | (model.wavevectors.abs().sum(1) == 1)
+    return model.keeping(kept.nonzero().flatten())
+
+
+def shrunk(fit: LinearFit) -> Model:
+    """The model with each channel's share of a mode scaled by its signal-to-noise ratio."""
+    scores = _wald(fit)
+    # Noise alone gives a score of 2 on average.
+    gains = (1 - 2 / scores).clamp(min=0).nan_to_num(0)
+    alive = scores.amax(0) > stats.chi2.isf(LEVEL / len(scores), 2)
+    coefficients = fit.model.coefficients.clone()
+    fourier.pairs(coefficients).mul_((gains * alive)[:, None])
+    return replace(fit.model, coefficients=coefficients)
+
+
+def _neighbours(wavevectors: Tensor) -> Tensor:
+    dim = wavevectors.shape[1]
+    steps = fourier.box([REACH[dim]] * dim)
+    steps = steps[steps.abs().sum(1) <= REACH[dim]]
+    near = (wavevectors[:, None] + torch.cat([steps, -steps])).flatten(0, 1)
+    known = set(map(tuple, (wavevectors * fourier.leading_sign(wavevectors)[:, None]).tolist()))
+    found = set(map(tuple, (near * fourier.leading_sign(near)[:, None]).tolist()))
+    return torch.tensor(sorted(found - known - {(0,) * dim}), dtype=torch.long).reshape(-1, dim)
+
+
+def _wald(fit: LinearFit) -> Tensor:
+    """The χ² that each channel would lose without each mode, (modes, state)."""
+    covariance = torch.cholesky_inverse(fit.factor)[:, 1:, 1:]
+    blocks = covariance.unflatten(1, (-1, 2)).unflatten(3, (-1, 2)).diagonal(dim1=1, dim2=3)
+    precision = torch.linalg.inv(blocks.permute(3, 0, 1, 2))
+    amplitudes = (fourier.pairs(fit.model.coefficients) / fit.model.noise).mT[..., None]
+    return (amplitudes.mT @ precision @ amplitudes)[..., 0, 0]
+
+
+def _strength(scores: Tensor) -> Tensor:
+    """Above 1 for a mode that stands out in all channels together, or in any one."""
+    channels = scores.shape[1]
+    together = scores.sum(1) / stats.chi2.isf(LEVEL / 2, 2 * channels)
+    return together.maximum(scores.amax(1) / stats.chi2.isf(LEVEL / 2 / channels, 2))
+
+
+def _distinct(model: Model, candidates: Tensor, samples: Samples) -> Tensor:
+    """The candidates that the samples can tell from the present modes and from lower ones."""
+    candidates = candidates[candidates.abs().sum(1).argsort(stable=True)]
+    shared = replace(samples, weights=samples.weights.mean(1, keepdim=True))
+    gram = normal_equations(model.with_modes(candidates), shared)[0][0]
+    gram, size = gram / (gram[0, 0] / 2), len(model.coefficients)
+    cross = gram[:size, size:]
+    rest = gram[size:, size:] - cross.T @ torch.linalg.solve(gram[:size, :size], cross)
+    accepted = []
+    for number in range(len(candidates)):
+        pair = slice(2 * number, 2 * number + 2)
+        if torch.linalg.eigvalsh(rest[pair, pair])[0] > DISTINCT:
+            rest = rest - rest[:, pair] @ torch.linalg.solve(rest[pair, pair], rest[pair])
+            accepted.append(number)
+    return candidates[accepted]

@@ -1,0 +1,55 @@
+"""Finds the samples and recordings that do not belong to a torus."""
+
+import math
+
+import torch
+from scipy.spatial import KDTree
+from torch import Tensor
+
+from .samples import NOISE_FLOOR, Model, Samples
+
+# A sample is an outlier this many standard deviations out: one in two million of Gaussian noise.
+SAMPLE_LIMIT = 5.0
+# A recording is one when its typical sample is this many times further out than in the others.
+RECORDING_LIMIT = 3.0
+# It takes a few recordings for some of them to be the exception.
+MIN_RECORDINGS = 4
+# Samples at nearby phases that a suspect is compared with.
+NEIGHBOURS = 16
+# The median of |N(0, 1)|.
+MEDIAN_DEVIATION = 0.6745
+
+
+def inliers(model: Model, samples: Samples) -> Tensor:
+    """True for each sample that the model should be fitted to.
+
+    A large residual is not enough to set a sample aside: the top of a spike has one too, until
+    the model has its modes. So it must also be large beside the samples at nearby phases.
+    """
+    sizes = (model.residuals(samples) * samples.weights.sqrt()).abs()
+    sizes = sizes.where(samples.weights > 0, torch.nan)
+    sizes = sizes / _deviation(sizes, 0)
+    kept = _ordinary_recordings(sizes, samples)[samples.owners]
+    suspects = (kept & (sizes > SAMPLE_LIMIT).any(1)).nonzero().flatten()
+    if len(suspects) and model.dim:
+        # The second remainder takes a value that the first rounded up to 2π back to 0.
+        theta = model.angles(samples) % math.tau % math.tau
+        tree = KDTree(theta[kept].numpy(), boxsize=math.tau)
+        _, nearest = tree.query(theta[suspects].numpy(), min(NEIGHBOURS, int(kept.sum())))
+        nearby = sizes[kept][torch.as_tensor(nearest).reshape(len(suspects), -1)]
+        limits = SAMPLE_LIMIT * _deviation(nearby, 1).clamp(min=1)
+        suspects = suspects[(sizes[suspects] > limits).any(1)]
+    kept[suspects] = False
+    return kept
+
+
+def _deviation(sizes: Tensor, axis: int) -> Tensor:
+    return (sizes.nanmedian(axis).values / MEDIAN_DEVIATION).clamp(min=NOISE_FLOOR)
+
+
+def _ordinary_recordings(sizes: Tensor, samples: Samples) -> Tensor:
+    if (samples.lengths > 0).sum() < MIN_RECORDINGS:
+        return torch.ones(samples.count, dtype=torch.bool)
+    distances = sizes.square().nanmean(1).sqrt()
+    far = distances > RECORDING_LIMIT * distances.median().clamp(min=MEDIAN_DEVIATION)
+    return samples.per_recording(far.double()) <= samples.lengths / 2

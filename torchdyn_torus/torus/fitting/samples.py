@@ -1,0 +1,216 @@
+"""All samples in one flat, standardised table, and a model of them."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from .. import fourier
+from ..series import Torus
+from .recordings import Recording
+
+# Noise is never taken as less than this share of the spread. It bounds the work on clean data.
+NOISE_FLOOR = 1e-4
+# A long recording is cut into about this many stretches, which count as independent evidence.
+BLOCKS = 32
+# Numbers in one slice of the Fourier basis: small enough to stay in the processor's cache.
+CHUNK = 2**19
+# Channels are scaled after clipping at this many times the range of their middle 80%.
+CLIP = 2.0
+
+
+@dataclass(frozen=True)
+class Samples:
+    """Samples in order of recording, then of time.
+
+    Attributes:
+        times: (samples,), from the middle of each sample's recording.
+        values: (samples, state), standardised, and 0 where missing.
+        weights: Relative inverse variances, 0 where missing. (samples, 1) if the channels agree.
+        owners: (samples,), the number of each sample's recording.
+        count: The number of recordings, counting those with no sample left here.
+    """
+
+    times: Tensor
+    values: Tensor
+    weights: Tensor
+    owners: Tensor
+    count: int
+
+    def __len__(self) -> int:
+        return len(self.times)
+
+    def __getitem__(self, index: Tensor) -> "Samples":
+        columns = (self.times, self.values, self.weights, self.owners)
+        times, values, weights, owners = (column[index] for column in columns)
+        return Samples(times, values, weights, owners, self.count)
+
+    @cached_property
+    def lengths(self) -> Tensor:
+        """The number of samples in each recording."""
+        return self.owners.bincount(minlength=self.count)
+
+    @cached_property
+    def positions(self) -> Tensor:
+        """Each sample's place in its recording, from 0."""
+        return torch.arange(len(self)) - (self.lengths.cumsum(0) - self.lengths)[self.owners]
+
+    @cached_property
+    def span(self) -> float:
+        """The duration of the recording that holds the typical sample."""
+        last = self.lengths.cumsum(0)[self.owners] - 1
+        return float((self.times[last] - self.times[last + 1 - self.lengths[self.owners]]).median())
+
+    @cached_property
+    def gaps(self) -> Tensor:
+        """The positive intervals between consecutive samples of a recording."""
+        gaps = self.times.diff()
+        return gaps[(self.owners.diff() == 0) & (gaps > 0)]
+
+    @cached_property
+    def blocks(self) -> Tensor:
+        """Each sample's block: a short recording, or a stretch of a long one."""
+        typical = int(self.lengths[self.lengths > 0].median())
+        length = min(typical, -(-len(self) // BLOCKS))
+        pieces = (self.lengths / length).round().clamp(min=1).long()[self.owners]
+        piece = self.positions * pieces // self.lengths[self.owners]
+        starts = (self.positions == 0) | (piece.diff(prepend=piece[:1]) > 0)
+        return starts.cumsum(0) - 1
+
+    @cached_property
+    def padded(self) -> tuple[Tensor, Tensor]:
+        """The samples of each block as rows (blocks, length), and which places are not padding."""
+        sizes = self.blocks.bincount()
+        places = torch.arange(int(sizes.max()))
+        present = places < sizes[:, None]
+        return (sizes.cumsum(0) - sizes)[:, None] + places * present, present
+
+    def per_recording(self, values: Tensor) -> Tensor:
+        """Sums of per-sample values over each recording."""
+        return values.new_zeros(self.count, *values.shape[1:]).index_add_(0, self.owners, values)
+
+    def thinned(self, most: int) -> "Samples":
+        """At most so many samples, picked irregularly so that no frequency is aliased."""
+        if len(self) <= most:
+            return self
+        picks = torch.randperm(len(self), generator=torch.Generator().manual_seed(0))
+        return self[picks[:most].sort().values]
+
+
+@dataclass(frozen=True)
+class Model:
+    """x(t) = K(θᵣ + ωt) for each recording r, in the units of `Samples`.
+
+    Attributes:
+        frequencies: ω, (dim,).
+        phases: θᵣ, (recordings, dim).
+        wavevectors: (modes, dim).
+        coefficients: (1 + 2 modes, state).
+        noise: Each channel's standard deviation about the model, at a weight of 1.
+    """
+
+    frequencies: Tensor
+    phases: Tensor
+    wavevectors: Tensor
+    coefficients: Tensor
+    noise: Tensor
+
+    @classmethod
+    def constant(cls, samples: Samples) -> "Model":
+        """The model with no angle."""
+        zeros = samples.values.new_zeros
+        size = samples.values.shape[1]
+        nothing = torch.zeros(0, 0, dtype=torch.long)
+        return cls(zeros(0), zeros(samples.count, 0), nothing, zeros(1, size), zeros(size) + 1)
+
+    @property
+    def dim(self) -> int:
+        return len(self.frequencies)
+
+    def angles(self, samples: Samples) -> Tensor:
+        """θ at each sample, (samples, dim)."""
+        return self.phases[samples.owners] + samples.times[:, None] * self.frequencies
+
+    def at(self, theta: Tensor) -> Tensor:
+        """K(θ) for θ of shape (points, dim)."""
+        parts = theta.split(max(1, CHUNK // len(self.coefficients)))
+        return torch.cat([fourier.basis(p, self.wavevectors) @ self.coefficients for p in parts])
+
+    def residuals(self, samples: Samples) -> Tensor:
+        """x − K(θ), and 0 where x is missing."""
+        return (samples.values - self.at(self.angles(samples))) * (samples.weights > 0)
+
+    def torus(self) -> Torus:
+        """The model's torus, in the same units."""
+        # During the search a frequency may be negative, which is the same motion in −θ.
+        signs = torch.where(self.frequencies < 0, -1, 1)
+        frequencies = self.frequencies.abs().clamp(min=torch.finfo(torch.float64).eps)
+        return Torus.from_series(frequencies, self.wavevectors * signs, self.coefficients)
+
+    def with_modes(self, wavevectors: Tensor) -> "Model":
+        """The model with further modes, of amplitude zero."""
+        zeros = self.coefficients.new_zeros(2 * len(wavevectors), len(self.noise))
+        return replace(
+            self,
+            wavevectors=torch.cat([self.wavevectors, wavevectors]),
+            coefficients=torch.cat([self.coefficients, zeros]),
+        )
+
+    def with_angle(self, frequency: float, phases: Tensor) -> "Model":
+        """The model with one more angle and its unit mode."""
+        wider = replace(
+            self,
+            frequencies=torch.cat([self.frequencies, self.frequencies.new_tensor([frequency])]),
+            phases=torch.cat([self.phases, phases[:, None]], 1),
+            wavevectors=torch.nn.functional.pad(self.wavevectors, (0, 1)),
+        )
+        return wider.with_modes(torch.eye(wider.dim, dtype=torch.long)[-1:])
+
+    def keeping(self, modes: Tensor) -> "Model":
+        """The model with only the modes of these numbers."""
+        coefficients = self.coefficients[fourier.columns(modes)]
+        return replace(self, wavevectors=self.wavevectors[modes], coefficients=coefficients)
+
+
+@dataclass(frozen=True)
+class Units:
+    """The way back: t = origins[r] + time · times, and x = center + scale · values."""
+
+    origins: Tensor
+    time: float
+    center: Tensor
+    scale: Tensor
+
+
+def standardise(series: list[Recording]) -> tuple[Samples, Units]:
+    """Remove the unit and origin of time and of each channel, so that no result depends on them."""
+    lengths = torch.tensor([len(recording.times) for recording in series])
+    owners = torch.arange(len(series)).repeat_interleave(lengths)
+    origins = torch.stack([(recording.times[0] + recording.times[-1]) / 2 for recording in series])
+    times = torch.cat([recording.times for recording in series]) - origins[owners]
+    states = torch.cat([recording.states for recording in series])
+    weights = torch.cat([recording.errors for recording in series]) ** -2
+
+    clipped = winsorised(states)
+    center = clipped.nanmean(0)
+    scale = (clipped - center).square().nanmean(0).sqrt()
+    scale = scale.where(scale > 8 * torch.finfo(scale.dtype).eps * center.abs(), torch.inf)
+    values = ((states - center) / scale).nan_to_num(0)
+
+    weights = weights.where(~states.isnan(), torch.nan)
+    weights = (weights / weights.nanmedian(0).values).nan_to_num(0)
+    if torch.allclose(weights, weights[:, :1], atol=0):
+        weights = weights[:, :1]
+    time = float(times.square().mean().sqrt()) or 1.0
+    samples = Samples(times / time, values, weights, owners, len(series))
+    return samples, Units(origins, time, center, scale.nan_to_num(posinf=0))
+
+
+def winsorised(values: Tensor) -> Tensor:
+    """Each column with its wild values pulled in. NaN stays."""
+    ordered = values.sort(0).values
+    last = (~values.isnan()).sum(0, keepdim=True) - 1
+    low, high = ordered.gather(0, last // 10), ordered.gather(0, last - last // 10)
+    margin = (CLIP * (high - low)).where(high > low, torch.inf)
+    return values.clamp(low - margin, high + margin)

@@ -1,0 +1,252 @@
+"""Builds a torus one angle at a time, for as long as its held-out forecasts improve."""
+
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from .. import fourier
+from ..embedding import obstruction
+from ..series import MAX_DIM
+from . import koopman, lattice, modes, periodogram
+from .holdout import Forecast, Holdout
+from .locate import locate
+from .outliers import inliers
+from .refine import LinearFit, fit_coefficients, refine, with_noise
+from .samples import Model, Samples
+
+# The search runs on this much of the data. The final refinement uses all of it.
+MAX_RECORDINGS = 256
+MAX_SAMPLES = 12_000
+# Peaks tried for each new angle: the highest may be an alias of the true one.
+PEAKS = 3
+# Rounds of adding modes, each of which can double them, and least-squares steps in a round.
+ROUNDS = 24
+STEPS = 4
+# A further angle must lower the held-out mean square error by this many standard errors. It must
+# also matter, by removing this share of the error that is left or of the data's whole variance:
+# real recordings hold any number of faint lines.
+CONFIDENCE = 3.0
+SHARE_OF_ERROR = 0.5
+SHARE_OF_VARIANCE = 0.01
+# Modes are added for as long as they lower the held-out error by this log ratio.
+PROGRESS = 0.01
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A model of the training samples, and its forecast of the others."""
+
+    model: Model
+    forecast: Forecast
+
+
+class Search:
+    """One search for a torus. `frequencies`, if given, are held fixed."""
+
+    def __init__(self, samples: Samples, frequencies: Tensor | None) -> None:
+        self.samples, self.frequencies = samples, frequencies
+        few = samples[samples.owners % -(-samples.count // MAX_RECORDINGS) == 0]
+        self.band = periodogram.Band.of(few)
+        power = self.band.power(periodogram.prepared(few.values, few), few)
+        self.holdout = Holdout.split(few, self.band.step * int(power.argmax()))
+        self.train = self.holdout.train.thinned(MAX_SAMPLES)
+        self.constant = self._judged(Model.constant(samples))
+
+    def run(self, dim: int | None) -> Candidate:
+        """The best torus of this dimension, or of the dimension that the forecasts support."""
+        best = latest = self.constant
+        # A locked angle refines the basis instead of adding to it, and takes a turn too.
+        for _ in range(2 * MAX_DIM):
+            if latest.model.dim == (dim or MAX_DIM):
+                break
+            seeds = self._seeds(latest.model)
+            if not seeds:
+                break
+            grown = self._best([self._grow(seed) for seed in seeds])
+            reduced = self._lock(grown)
+            if reduced is not grown and not self.beats(reduced, latest):
+                if dim is None:
+                    break
+                reduced = grown
+            if dim is None and self._is_family(reduced.model):
+                break
+            latest = reduced
+            if dim or not best.model.dim or self.beats(latest, best):
+                best = latest
+            elif latest.model.dim > best.model.dim and self._explained(best):
+                break
+        return best
+
+    def finish(self, model: Model) -> tuple[LinearFit, Tensor]:
+        """Fit the model to all the samples. Returns it and which samples it rests on."""
+        samples = self.samples
+        if samples.count > 1:
+            model = self._relocated(model, samples, self.train)
+        size = len(model.wavevectors)
+        for _ in range(ROUNDS):
+            kept = inliers(model, samples)
+            fit = self._refine(model, samples[kept], 4 * STEPS)
+            model = modes.pruned(fit)
+            if not self.holdout.short and len(samples) < 2 * len(self.train):
+                break
+            model = model.with_modes(modes.proposals(model, samples[kept]))
+            if len(model.wavevectors) <= size:
+                break
+            size = len(model.wavevectors)
+            model = fit_coefficients(model, samples[kept]).model
+        model = modes.pruned(self._refine(model, samples[kept], STEPS))
+        model = model if self.frequencies is not None else lattice.canonical(model)
+        kept = inliers(model, samples)
+        return self._refine(model, samples[kept], 4 * STEPS), kept
+
+    def beats(self, first: Candidate, second: Candidate) -> bool:
+        """Whether the first forecasts clearly better than the second."""
+        gain, error = first.forecast.gain_over(second.forecast, self.holdout.blocks)
+        kept = first.forecast.ordinary | second.forecast.ordinary
+        removed = second.forecast.mean_squares(kept) - first.forecast.mean_squares(kept)
+        matters = gain > -math.log(1 - SHARE_OF_ERROR) or removed.mean() > SHARE_OF_VARIANCE
+        return gain > CONFIDENCE * error and bool(matters)
+
+    def _explained(self, candidate: Candidate) -> bool:
+        return self.beats(candidate, self.constant) and (
+            not self.holdout.short or bool(candidate.model.noise.median() < 0.3)
+        )
+
+    def _judged(self, model: Model) -> Candidate:
+        return Candidate(model, self.holdout.forecast(model))
+
+    def _best(self, candidates: list[Candidate]) -> Candidate:
+        best = candidates[0]
+        for other in candidates[1:]:
+            if other.forecast.gain_over(best.forecast, self.holdout.blocks)[0] > 0:
+                best = other
+        return best
+
+    def _refine(self, model: Model, samples: Samples, steps: int) -> LinearFit:
+        return refine(model, samples, fixed=self.frequencies is not None, steps=steps)
+
+    def _seeds(self, model: Model) -> list[Model]:
+        """Models with one more angle, from the spectrum of the residual and from the geometry."""
+        train = self.train[inliers(model, self.train)]
+        signal = periodogram.prepared(model.residuals(train), train)
+        if self.frequencies is None:
+            peaks = self.band.peaks(signal, train, PEAKS)
+        else:
+            peaks = [float(self.frequencies[model.dim])]
+        options = [model.with_angle(f, periodogram.phases_at(f, signal, train)) for f in peaks]
+        fits = [self._refine(option, train, STEPS) for option in options]
+        seeds = [min(fits, key=_misfit).model] if fits else []
+        return [self._shaped(seed) for seed in self._geometric[model.dim : model.dim + 1]] + seeds
+
+    @cached_property
+    def _geometric(self) -> list[Model]:
+        """Models of 1, 2, ... Koopman angles, each the one that explains most of what is left."""
+        if self.samples.count == 1:
+            return []
+        angles, chosen = koopman.angles(self.holdout.train), [self.constant.model]
+        train = self.train[inliers(chosen[0], self.train)].thinned(MAX_SAMPLES // 4)
+        for axis in range(MAX_DIM if self.frequencies is None else len(self.frequencies)):
+            options = angles
+            if self.frequencies is not None:
+                given = float(self.frequencies[axis])
+                options = [(given, phases) for f, phases in angles if abs(f / given - 1) < 0.2]
+            # Harmonics and combinations of the angles so far must not pass for new ones.
+            base = chosen[-1].with_modes(_low_modes(axis))
+            base = with_noise(fit_coefficients(base, train), train).model
+            fits = [fit_coefficients(base.with_angle(*option), train) for option in options]
+            if not fits:
+                break
+            new = min(fits, key=lambda fit: float(fit.squares.sum())).model
+            chosen.append(chosen[-1].with_angle(float(new.frequencies[-1]), new.phases[:, -1]))
+        return chosen[1:]
+
+    def _shaped(self, model: Model) -> Model:
+        """The model with the modes that its phases support as they are.
+
+        Koopman phases are good from the start. Refining them against too few modes would
+        spoil them, and can tear a spiky cycle open.
+        """
+        train = self.train[inliers(self.constant.model, self.train)]
+        for _ in range(ROUNDS):
+            size, model = len(model.wavevectors), modes.pruned(self._refine(model, train, 0))
+            model = model.with_modes(modes.proposals(model, train))
+            if len(model.wavevectors) <= size:
+                break
+        return fit_coefficients(model, train).model
+
+    def _grow(self, model: Model) -> Candidate:
+        """Add modes in rounds, until none stands out or the forecast no longer gains."""
+        best, stale, seen = None, 0, set()
+        for _ in range(ROUNDS):
+            train = self.train[inliers(model, self.train)]
+            model = modes.pruned(self._refine(model, train, STEPS))
+            if self.samples.count > 1:
+                model = self._relocated(model, self.train, self.train)
+            latest, stale = self._judged(model), stale + 1
+            if best is None:
+                best, stale = latest, 0
+            else:
+                gain, error = latest.forecast.gain_over(best.forecast, self.holdout.blocks)
+                best = latest if gain > -error else best
+                stale = 0 if gain > max(error, PROGRESS) else stale
+            signature = frozenset(map(tuple, model.wavevectors.tolist()))
+            if stale == 2 or signature in seen:
+                break
+            seen.add(signature)
+            model = model.with_modes(modes.proposals(model, train))
+        assert best is not None
+        return best
+
+    def _lock(self, candidate: Candidate) -> Candidate:
+        """The torus of one dimension less, if a relation k·ω = 0 holds and forecasts as well."""
+        if self.frequencies is not None:
+            return candidate
+        model = candidate.model
+        present = self.train.lengths > 0
+        for relation in lattice.relations(model, math.pi / self.train.span):
+            # Locked angles also keep the same difference in every recording.
+            agreement = torch.exp(1j * (model.phases[present] @ relation.double())).mean().abs()
+            if agreement > 0.7:
+                smaller = fit_coefficients(lattice.locked(model, relation), self.train).model
+                reduced = self._grow(smaller)
+                return candidate if self.beats(candidate, reduced) else reduced
+        return candidate
+
+    def _is_family(self, model: Model) -> bool:
+        """Whether an angle merely stands in for the amplitude of another.
+
+        Two tones too close to tell apart add up to one whose size differs between recordings, or
+        drifts in one. That fits any decay or family of cycles. Two real oscillators at such
+        frequencies differ from it by having channels of their own.
+        """
+        close = lattice.relations(model, math.pi / self.train.span).abs().sum(1) <= 2
+        return bool(close.any()) and obstruction(model.torus()) is not None
+
+    def _relocated(self, model: Model, samples: Samples, fitted: Samples) -> Model:
+        """Search anew for the phases of recordings that fit badly, or were never fitted."""
+        squares = fitted.per_recording(model.residuals(fitted).square().sum(1)) / fitted.lengths
+        lost = ~(squares <= 4 * squares.nanmedian())
+        suspects = samples[lost[samples.owners]]
+        if not len(suspects):
+            return model
+        moved = locate(model, suspects)
+        before, after = (
+            suspects.per_recording(option.residuals(suspects).square().sum(1).sqrt())
+            for option in (model, moved)
+        )
+        return replace(model, phases=moved.phases.where((after < before)[:, None], model.phases))
+
+
+def _misfit(fit: LinearFit) -> float:
+    return float(fit.model.noise.log().sum())
+
+
+def _low_modes(dim: int) -> Tensor:
+    if not dim:
+        return torch.zeros(0, 0, dtype=torch.long)
+    low = fourier.box([3] * dim)
+    orders = low.abs().sum(1)
+    return low[(orders > 1) & (orders <= 3)]

@@ -1,0 +1,182 @@
+"""Decides whether the best torus found really describes the data, and says why not."""
+
+import math
+from dataclasses import dataclass, replace
+
+import torch
+from scipy import stats
+from torch import Tensor
+
+from ...errors import NoTorusError
+from ..embedding import obstruction
+from ..series import MAX_DIM
+from . import features
+from .locate import locate
+from .samples import Model, Samples
+from .search import Candidate, Search
+
+# Errors and sizes here are root mean squares, in units of each channel's spread.
+
+# The share of the data that may be set aside as outlying.
+MAX_OUTLYING = 0.3
+# A held-out error above this size may be at most this many times the residual of the fit.
+NOTABLE_ERROR = 0.15
+MAX_GROWTH = 2.5
+# The rival forecasts from Gaussian features of these widths, and with these ridge penalties.
+RIVAL_WIDTHS = (1.0, 3.0)
+RIVAL_RIDGES = (1e-4, 1e-2)
+RIVAL_PAIRS = 2000
+# It forecasts these shares of half a cycle ahead, or of half a recording if that is less.
+RIVAL_LAGS = (1.0, 0.3)
+# Motion off the torus counts once the rival's mean square error is under this share of the
+# torus's. The data is on no torus when that motion is larger than this, by kind of recording.
+# A long one has shown that it keeps phase, so its amplitude may wander further.
+RIVAL_SHARE = 0.6
+MAX_DEPARTURE = {"short": 0.04, "long": 0.2}
+# Recordings hold transients when chance would make so many of them start worse this rarely.
+TRANSIENT_LEVEL = 1e-3
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """What the held-out data says of a torus.
+
+    Attributes:
+        error: The error of its forecasts.
+        departure: The part of that error which a model of the state predicts.
+    """
+
+    error: float
+    departure: float
+
+
+def judge(search: Search, candidate: Candidate, dim: int | None) -> Evidence:
+    """The evidence for the torus, or a `NoTorusError` that gives the reason against it."""
+    model, forecast, short = candidate.model, candidate.forecast, search.holdout.short
+    embedded = model.dim > 0 and obstruction(model.torus()) is None
+    alive = search.samples.values.any(0)
+    error = float(forecast.mean_squares(forecast.ordinary)[alive].mean().sqrt())
+    evidence = Evidence(error, _departure(search, model) if embedded else 0.0)
+    reason = _objection(search, candidate, evidence)
+    if reason is None and short and not embedded:
+        reason = "the best torus crosses itself, as it does when fitted to chaos or decay."
+    if reason is None and dim not in (None, model.dim):
+        reason = f"only {model.dim} of the {dim} frequencies show. Leave dim out."
+    if reason is None:
+        return evidence
+    if short and int(alive.sum()) <= 2 * MAX_DIM and (not embedded or error > NOTABLE_ERROR):
+        reason += (
+            " Recordings this short must show the whole state. If the system has more variables "
+            "than x has channels, add channels such as velocities or delayed copies x(t − τ)."
+        )
+    raise NoTorusError(f"No torus describes these recordings: {reason}")
+
+
+def _objection(search: Search, candidate: Candidate, evidence: Evidence) -> str | None:
+    model, error = candidate.model, evidence.error
+    if not model.dim or not search.beats(candidate, search.constant):
+        return (
+            "no oscillation forecasts the held-out data clearly better than its mean does. The "
+            "data may be noise or chaos, hold too few cycles, or drift in frequency."
+        )
+    outlying = 1 - float(candidate.forecast.ordinary.double().mean())
+    if outlying > MAX_OUTLYING:
+        return (
+            f"{outlying:.0%} of the held-out samples lie far from the best torus. The recordings "
+            "may come from several attractors; pass those of one."
+        )
+    if evidence.departure > MAX_DEPARTURE[search.holdout.kind]:
+        return (
+            f"the states move off the best torus in a predictable way, by {evidence.departure:.2g} "
+            "of their spread. That happens with transients, chaos, decay and families of orbits. "
+            "If the recordings settle on an oscillation, pass their settled parts."
+        )
+    residual = float(model.noise.square().mean().sqrt())
+    if error > max(NOTABLE_ERROR, MAX_GROWTH * residual):
+        return (
+            f"the best torus fits the data to {residual:.2g} of its spread, but forecasts held-out "
+            f"data only to {error:.2g}. Its frequency or amplitude does not stay constant."
+        )
+    explained = float(model.coefficients[1:].square().sum() / 2)
+    if _smooth_variance(candidate.forecast.errors, search.holdout.targets) > explained:
+        return (
+            "the best torus explains less of the held-out motion than it leaves. Remove any trend "
+            "or slow drift; otherwise the data is probably chaotic."
+        )
+    return None
+
+
+def transient(model: Model, samples: Samples) -> float:
+    """How much further from the torus the recordings typically start than they end."""
+    squares = model.residuals(samples).square().mean(1)
+    third = 3 * samples.positions // samples.lengths[samples.owners]
+    early, late = (
+        samples.per_recording(squares * part) / samples.per_recording(part.double())
+        for part in (third == 0, third == 2)
+    )
+    excess = (early - late)[~late.isnan()]
+    chance = stats.binom.sf(int((excess > 0).sum()) - 1, len(excess), 0.5)
+    return math.sqrt(max(0, excess.median())) if chance < TRANSIENT_LEVEL else 0.0
+
+
+def _smooth_variance(errors: Tensor, samples: Samples) -> float:
+    """The variance that consecutive errors share, which leaves out white noise and spikes."""
+    following = samples.owners.diff() == 0
+    sums, differences = (errors[1:] + errors[:-1])[following], errors.diff(dim=0)[following]
+    if not len(sums):
+        return 0.0
+    spread = sums.square().median(0).values - differences.square().median(0).values
+    return float(spread.sum() / (4 * stats.chi2.median(1)))
+
+
+def _departure(search: Search, model: Model) -> float:
+    """The most by which a rival beats the torus, when each forecasts from one held-out state."""
+    holdout = search.holdout
+    train, held = features.complete(holdout.train), features.complete(holdout.held)
+    if not len(train.gaps):
+        return 0.0
+    spacing = float(train.gaps.median())
+    horizon = min(held.span / 2, math.pi / float(model.frequencies.abs().min()))
+    steps = {max(1, round(share * horizon / spacing)) for share in RIVAL_LAGS}
+    return max(_race(model, train, held, spacing * count) for count in steps)
+
+
+def _race(model: Model, train: Samples, held: Samples, lag: float) -> float:
+    """By how much kernel regression forecasts better than the torus, or 0 if not clearly."""
+    (x, y, guess), (held_x, held_y, held_guess) = (
+        _forecasts(model, part, lag) for part in (train, held)
+    )
+    if min(len(x), len(held_x)) < 8:
+        return 0.0
+    # The rival may forecast afresh, or correct the torus.
+    targets = torch.cat([y, y - guess], 1)
+    ours = _typical(held_y - held_guess)
+    theirs = ours
+    for width in RIVAL_WIDTHS:
+        lift = features.Features.over(x, width)
+        weights, inputs = lift(x).T @ targets / len(x), lift(held_x)
+        variances = lift.mixing.square().sum(0).reciprocal()[:, None]
+        for ridge in RIVAL_RIDGES:
+            fresh, correction = (inputs @ (weights / (1 + ridge**2 / variances))).chunk(2, 1)
+            errors = (held_y - fresh, held_y - held_guess - correction)
+            theirs = min(theirs, *map(_typical, errors))
+    return math.sqrt(ours - theirs) if theirs < RIVAL_SHARE * ours else 0.0
+
+
+def _forecasts(model: Model, whole: Samples, lag: float) -> tuple[Tensor, Tensor, Tensor]:
+    """States, the states a lag later, and the torus's forecast of those."""
+    starts, later = features.lagged(whole, lag)
+    stride = max(1, -(-len(starts) // RIVAL_PAIRS))
+    starts, later = starts[torch.arange(0, len(starts), stride)], later[::stride]
+    if not len(starts):
+        return later, later, later
+    count = len(starts)
+    starts = replace(starts, times=0 * starts.times, owners=torch.arange(count), count=count)
+    model = locate(replace(model, phases=later.new_zeros(count, model.dim)), starts)
+    return starts.values, later, model.at(model.phases + lag * model.frequencies)
+
+
+def _typical(errors: Tensor) -> float:
+    """The mean square error without its worst quarter, which outliers may account for."""
+    squares = errors.square().mean(1).sort().values
+    return float(squares[: len(squares) - len(squares) // 4].mean())

@@ -1,0 +1,1 @@
+"""From a torus to a field that holds it. Start reading at `projection`."""

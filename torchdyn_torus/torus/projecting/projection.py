@@ -1,0 +1,247 @@
+"""`project`: make a torus an attracting invariant set of a network, on frequency."""
+
+import math
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...errors import NoTorusError, ProjectionWarning
+from ...fields import Field
+from ..embedding import obstruction
+from ..series import Torus
+from .descent import ROWS, Descent
+from .orbits import Orbits, follow
+from .tube import Tube
+
+RADIUS = 0.1
+TOLERANCE = 5e-3
+MAX_STEPS = 600
+# The residual is measured after each round of steps. The descent has stalled when a round leaves
+# this share of it.
+ROUND = 50
+STALLED = 0.8
+# The most states that `keep` contributes.
+MAX_HELD = 20_000
+# Rounds of the frequency lock, and the relative drift at which it is done.
+LOCK_ROUNDS = 5
+LOCKED = 3e-6
+# A projection has failed if orbits end further from the torus than this share of the tube's
+# radius, or drift by more than this.
+MAX_DISTANCE = 0.5
+MAX_DRIFT = 1e-3
+
+Measure = Callable[[], Orbits]
+
+
+@dataclass(frozen=True)
+class Projection:
+    """What `project` reached. Distances are in units of the torus's spread.
+
+    Attributes:
+        failure: Why the weights were restored, or None if the field now holds the torus.
+        residual_before: The field's distance from its target in the tube, over the typical speed.
+        residual: The same afterwards. After a failure, the figures are those of the attempt.
+        frequency_drift: The largest relative error of the field's frequencies, measured on orbits.
+        distance: How far from the torus those orbits settle.
+        imposed_rate: The rate of attraction that was asked for. It is no measurement of the
+            system: data on a torus says nothing of how fast, or whether, the torus attracts.
+        steps: The number of Gauss–Newton steps.
+    """
+
+    failure: str | None
+    residual_before: float
+    residual: float
+    frequency_drift: float
+    distance: float
+    imposed_rate: float
+    steps: int
+
+    @property
+    def succeeded(self) -> bool:
+        return self.failure is None
+
+    def __repr__(self) -> str:
+        outcome = f"failed, since {self.failure}" if self.failure else "the field holds the torus"
+        return (
+            f"Projection: {outcome}\n"
+            f"  residual {self.residual_before:.2g} → {self.residual:.2g} in {self.steps} steps\n"
+            f"  frequency drift {self.frequency_drift:.1g}, distance {self.distance:.1g}, "
+            f"attraction imposed at a rate of {self.imposed_rate:.3g}"
+        )
+
+
+@dataclass(frozen=True)
+class Options:
+    """The keyword arguments of `project` that do not depend on the data."""
+
+    rate: float | None = None
+    radius: float | None = None
+    step: float | None = None
+    tolerance: float = TOLERANCE
+    max_steps: int = MAX_STEPS
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if value is not None and not 0 < value < math.inf:
+                raise ValueError(f"{name} is {value}. Pass a positive number, or leave it out.")
+
+
+class Projector:
+    """Projects onto one torus any number of times, from geometry that is computed once."""
+
+    @torch.no_grad()
+    @torch.autocast("cpu", enabled=False)
+    def __init__(self, torus: Torus, options: Options, keep: Tensor | None = None) -> None:
+        frequencies, coefficients = torus.frequencies, torus.coefficients.cpu().double()
+        self.torus = Torus.from_series(frequencies, torus.wavevectors, coefficients)
+        if reason := obstruction(self.torus):
+            raise NoTorusError(reason)
+        self.options, self.radius = options, options.radius or RADIUS
+        self.tube = Tube.around(self.torus, self.radius, options.rate)
+        self.held = self.tube.states[:0] if keep is None else self._outside(keep)
+
+    def check(self, field: Field) -> None:
+        """Raise if this field could never be projected."""
+        if not field.weights:
+            raise ValueError("The field has no trainable weights to move. Pass an nn.Module.")
+        if field.dtype not in (torch.float32, torch.float64):
+            raise ValueError(
+                f"The field's weights are {field.dtype}, too coarse to hold a frequency. Keep them "
+                'in float32; mixed precision such as "bf16-mixed" does.'
+            )
+        with field.borrowed():
+            field.check(self.tube.states[:16] * self.tube.unit)
+
+    def __call__(self, field: Field, step: float | None) -> Projection:
+        """Project the field, for Runge–Kutta steps of this size or else for its exact flow."""
+        start, result = field.copy_weights(), None
+        try:
+            with field.borrowed():
+                result = self._project(field, step)
+        finally:
+            if result is None or result.failure:
+                field.load_weights(start)
+        return result
+
+    def _outside(self, keep: Tensor) -> Tensor:
+        states = torch.as_tensor(keep).detach().cpu().double().flatten(0, -2)
+        states = states[:: 1 + len(states) // MAX_HELD]
+        nearest = self.torus(self.torus.phase(states))
+        return states[((states - nearest) / self.tube.unit).norm(dim=-1) > 2 * self.radius]
+
+    def _project(self, field: Field, step: float | None) -> Projection:
+        descent = Descent(field, self.tube, self.held)
+        before = descent.residual()
+        measure = partial(follow, field, self.torus, self.tube, step)
+        steps, orbits = self._descend(descent, measure, before)
+        orbits = self._lock(descent, measure, orbits)
+        drift = self._relative(orbits)
+        result = Projection(
+            None, before, descent.residual(), drift, orbits.distance, self.tube.rate, steps
+        )
+        return replace(result, failure=self._failure(result))
+
+    def _descend(self, descent: Descent, measure: Measure, residual: float) -> tuple[int, Orbits]:
+        """Step until the residual is small or stalls, and on while any orbit leaves the tube."""
+        steps, rows, previous = 0, ROWS, math.inf
+        while True:
+            spent = steps == self.options.max_steps or not math.isfinite(residual)
+            if spent or residual <= self.options.tolerance or residual > STALLED * previous:
+                orbits = measure()
+                hopeless = rows > ROWS and residual >= previous
+                if spent or hopeless or orbits.furthest <= MAX_DISTANCE * self.radius:
+                    return steps, orbits
+                rows = 2 * ROWS
+            length = min(ROUND, self.options.max_steps - steps)
+            descent.run(length, rows)
+            steps, previous, residual = steps + length, residual, descent.residual()
+
+    def _lock(self, descent: Descent, measure: Measure, orbits: Orbits) -> Orbits:
+        """Cancel the measured drift by Broyden's method, along one lever for each frequency."""
+        field = descent.field
+        if not self._relative(orbits) > LOCKED:
+            return orbits
+        levers = descent.levers()
+        response = torch.eye(self.torus.dim, dtype=torch.float64)
+        for _ in range(LOCK_ROUNDS):
+            start = field.copy_weights()
+            pulls = -torch.linalg.solve_ex(response, orbits.drift)[0]
+            for pull, lever in zip(pulls.tolist(), levers, strict=True):
+                for weight, change in zip(field.weights.values(), lever, strict=True):
+                    weight.add_(change, alpha=pull)
+            moved = measure()
+            if not self._relative(moved) < self._relative(orbits):
+                field.load_weights(start)
+                break
+            response += moved.drift.outer(pulls) / pulls.square().sum()
+            orbits = moved
+            if self._relative(orbits) <= LOCKED:
+                break
+        return orbits
+
+    def _relative(self, orbits: Orbits) -> float:
+        return float((orbits.drift / self.torus.frequencies).abs().max())
+
+    def _failure(self, result: Projection) -> str | None:
+        if not math.isfinite(result.residual):
+            return "it returns NaN or infinity near the torus. Check that training did not diverge"
+        remedy = "Use a wider or deeper network, on data whose channels and times are of size 1"
+        if not result.distance <= MAX_DISTANCE * self.radius:
+            return f"its orbits settle {result.distance:.2g} of the spread off the torus. {remedy}"
+        if not result.frequency_drift <= MAX_DRIFT:
+            return f"its frequencies stay off by {result.frequency_drift:.2%}. {remedy}"
+        return None
+
+
+def project(
+    field: Any,
+    torus: Torus,
+    *,
+    rate: float | None = None,
+    radius: float | None = None,
+    step: float | None = None,
+    tolerance: float = TOLERANCE,
+    max_steps: int = MAX_STEPS,
+    keep: Tensor | None = None,
+) -> Projection:
+    """Move a field's weights in place until the torus is invariant, attracting and on frequency.
+
+    Each step is the smallest change of the trainable weights that does its part. The result is
+    checked on the field's own orbits. If they do not hold the torus, the weights are restored,
+    with a `ProjectionWarning`. No gradient, buffer or global random state is touched.
+
+    Args:
+        field: A `NeuralODE` or a module, of `x` or of `(t, x)`, on (batch, state).
+        torus: The torus, in the field's coordinates and time.
+        rate: The rate of attraction to impose, per unit of time. By default it is half the rate
+            at which the state typically turns.
+        radius: The radius of the tube in which the field is set, in units of the torus's spread.
+            By default 0.1; it is narrower where the torus bends sharply.
+        step: The step of the "rk4" solver that the model will run with. The frequencies are then
+            locked for that solver, and otherwise for the exact flow.
+        tolerance: The residual at which to stop, as a share of the typical speed. The descent
+            also stops when the residual no longer falls.
+        max_steps: The most Gauss–Newton steps to take.
+        keep: States (..., state) at which the field should stay as it is, such as the training
+            data. Those in or near the tube are ignored.
+
+    Raises:
+        NoTorusError: If the torus meets itself, so that no field on this state can hold it.
+    """
+    projector = Projector(torus, Options(rate, radius, step, tolerance, max_steps), keep)
+    adapted = Field(field)
+    projector.check(adapted)
+    result = projector(adapted, step)
+    if result.failure:
+        warnings.warn(restored(result), ProjectionWarning, stacklevel=2)
+    return result
+
+
+def restored(result: Projection) -> str:
+    """The warning for a failed projection."""
+    return f"The field could not be made to hold the torus, and is unchanged: {result.failure}."
