@@ -13,6 +13,12 @@ CENTERS = 150
 CUTOFF = 1e-7
 # A state is interpolated between samples at most this many median spacings apart.
 WIDEST_GAP = 3.0
+# A state is a stray when this many states of other recordings are not within this many times the
+# usual distance, nor within this share of the spread. So many states are compared with.
+COMPANY = 4
+STRAY = 2.5
+STRAY_FLOOR = 0.3
+REFERENCES = 2000
 
 
 def complete(samples: Samples) -> Samples:
@@ -27,6 +33,21 @@ def complete(samples: Samples) -> Samples:
     weights = torch.ones_like(values[:, :1])
     whole = Samples(samples.times, values, weights, samples.owners, samples.count)
     return whole[~values.isnan().any(1)]
+
+
+def crowded(whole: Samples) -> Samples:
+    """The complete samples that other recordings pass near. Strays would take over the features."""
+    others = whole.thinned(REFERENCES)
+    nearest = []
+    for part in torch.arange(len(whole)).split(1024):
+        distances = torch.cdist(whole.values[part].float(), others.values.float())
+        distances[whole.owners[part, None] == others.owners] = torch.inf
+        nearest.append(distances.topk(min(COMPANY, len(others)), largest=False).values[:, -1])
+    distances = torch.cat(nearest) if nearest else whole.times
+    if not len(distances):
+        return whole
+    spread = whole.values.square().sum(1).median().sqrt()
+    return whole[distances <= max(float(STRAY * distances.median()), float(STRAY_FLOOR * spread))]
 
 
 def lagged(samples: Samples, lag: float) -> tuple[Samples, Tensor]:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ...errors import NoTorusError
 from ..series import MAX_DIM, Torus, as_frequencies
-from . import modes, overlaps, verdict
+from . import channels, modes, overlaps, verdict
 from .recordings import Layout, Recording, read
 from .refine import frequency_errors
 from .samples import Model, Samples, Units, standardise
@@ -144,30 +144,32 @@ def fit_torus(
     samples, units = standardise(series)
     _check_enough(samples)
 
-    search = Search(samples, None if given is None else given * units.time)
+    components, lost = channels.compress(samples)
+    search = Search(components, None if given is None else given * units.time)
     dim = dim if given is None else len(given)
     candidate = search.run(dim)
     evidence = verdict.judge(search, candidate, dim)
 
     fit, kept = search.finish(candidate.model)
+    errors = frequency_errors(fit, components[kept]) if given is None else torch.zeros_like(given)
+    transient = verdict.transient(fit.model, components)
+    fit, kept = channels.expand(fit, kept, samples)
     model = modes.shrunk(fit)
     torus = _in_units(model, units, given)
-    errors = frequency_errors(fit, samples[kept]) if given is None else torch.zeros_like(given)
     start_times = torch.stack([_first_time(recording) for recording in recordings])
     elapsed = start_times + shifts - units.origins[owners]
     phases = (model.phases[owners] + elapsed[:, None] * torus.frequencies) % math.tau
     outlying = (samples[kept].lengths < samples.lengths / 2)[owners] & (owners >= 0)
-    alive = units.scale > 0
     return TorusFit(
         torus=torus,
         frequency_errors=errors / units.time,
         phases=phases.where(owners[:, None] >= 0, math.nan),
         start_times=start_times,
         kind=search.holdout.kind,
-        residual=float(model.residuals(samples[kept])[:, alive].square().mean().sqrt()),
-        forecast_error=evidence.error,
+        residual=model.size(model.residuals(samples[kept]).square().mean(0)),
+        forecast_error=math.sqrt((1 - lost) * evidence.error**2 + lost),
         departure=evidence.departure,
-        transient=verdict.transient(model, samples),
+        transient=transient,
         outlying_share=1 - float(kept.double().mean()),
         outlying_recordings=tuple(outlying.nonzero().flatten().tolist()),
         states=torch.cat([recording.states for recording in series]),

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -34,12 +35,21 @@ class Forecast:
         weights = self.targets.weights[kept]
         return (weights * self.errors[kept] ** 2).sum(0) / weights.sum(0).clamp(min=1e-9)
 
+    @cached_property
+    def distances(self) -> Tensor:
+        return self.errors.square().mean(1).sqrt()
+
+    def comparable(self, rival: "Forecast") -> Tensor:
+        """All samples but those that the better forecast calls outliers and the other misses too."""
+        better, worse = sorted((self, rival), key=lambda side: float(side.distances.median()))
+        return better.ordinary | (worse.ordinary & (worse.distances < better.distances / 2))
+
     def gain_over(self, rival: "Forecast", blocks: Tensor) -> tuple[float, float]:
         """The log ratio of the rival's mean square error to this one's, with its standard error.
 
         It is the mean over the channels that either forecast has an error in.
         """
-        kept = self.ordinary | rival.ordinary
+        kept = self.comparable(rival)
         ours, theirs = (side.mean_squares(kept) + NOISE_FLOOR**2 for side in (self, rival))
         channels = max(1, int((ours.maximum(theirs) > 2 * NOISE_FLOOR**2).sum()))
         weights = self.targets.weights * kept[:, None]
@@ -76,9 +86,9 @@ class Holdout:
     @classmethod
     def split(cls, samples: Samples, frequency: float) -> "Holdout":
         """`frequency` is the data's strongest, which tells short recordings from long ones."""
-        usable = (samples.lengths > 2).nonzero().flatten()
+        usable = (samples.lengths > 1).nonzero().flatten()
         if len(usable) < MIN_RECORDINGS or frequency * samples.span > math.tau * FEW_CYCLES:
-            late = PARTS * samples.positions >= (PARTS - 1) * samples.lengths[samples.owners]
+            late = PARTS * samples.positions > (PARTS - 1) * (samples.lengths[samples.owners] - 1)
             targets = samples[late].thinned(MAX_HELD_SAMPLES)
             return cls(samples[~late], samples[late], None, targets, targets.blocks)
 

@@ -22,9 +22,11 @@ MAX_PAIRS = 6000
 MIN_PAIRS = 32
 
 
-def angles(samples: Samples) -> list[tuple[float, Tensor]]:
-    """Frequencies with each recording's phase, for the eigenfunctions that turn evenly."""
-    whole = features.complete(samples)
+def angles(whole: Samples) -> list[tuple[float, Tensor]]:
+    """Frequencies with each recording's phase, for the eigenfunctions that turn evenly.
+
+    The samples must be complete.
+    """
     if not len(whole.gaps):
         return []
     lag = _lag(whole)

@@ -13,9 +13,11 @@ from .samples import Samples, winsorised
 
 # Grid points across one peak, whose width is 2π over the recording's duration.
 OVERSAMPLING = 4
-# Irregular times have no Nyquist frequency. The search ends at this many times that of their
-# median spacing, or at this many grid points, unless the sampling repeats itself sooner.
-BEYOND_NYQUIST = 16
+# Irregular times have no Nyquist frequency. Unless the sampling repeats itself sooner, the search
+# goes up to this many times that of their median spacing, as far as a budget of grid points over
+# all recordings allows.
+BEYOND_NYQUIST = 64
+GRID_BUDGET = 2**18
 MAX_GRID = 2**22
 # A frequency at which the sampling's own spectrum returns to this height is a true alias.
 ALIAS = 0.99
@@ -37,7 +39,8 @@ class Band:
         nyquist = math.pi / float(samples.gaps.median()) / step
         # Twice the band, since an alias at ω folds the spectrum about ω/2. Even sampling ends
         # the search in the first, short scan.
-        for reach in (1.01, BEYOND_NYQUIST):
+        affordable = GRID_BUDGET / (nyquist * int((samples.lengths > 0).sum()))
+        for reach in (1.01, min(max(affordable, 2), BEYOND_NYQUIST)):
             wide = cls(step, 2 * min(MAX_GRID, int(reach * nyquist) + OVERSAMPLING))
             window = wide.power(torch.ones(len(samples), 1, dtype=torch.float64), samples)
             window = (window / window[0]).sqrt()

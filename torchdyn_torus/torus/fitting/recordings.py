@@ -93,7 +93,7 @@ def _as_tensor(value: Any, name: str) -> Tensor:
     else:
         array = np.ma.asarray(value)
         if array.dtype.kind in "biuf":
-            return torch.from_numpy(array.astype(np.float64, order="C").filled(np.nan))
+            return torch.from_numpy(np.ma.filled(array.astype(np.float64, order="C"), np.nan))
     raise ValueError(
         f"{name} must hold real numbers. Give dates and durations as numbers in a unit of your "
         "choice, complex values as two channels, and missing values as NaN."

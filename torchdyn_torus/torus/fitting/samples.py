@@ -18,6 +18,8 @@ BLOCKS = 32
 CHUNK = 2**19
 # Channels are scaled after clipping at this many times the range of their middle 80%.
 CLIP = 2.0
+# A channel moves with the torus if that carries more than this share of its noise's variance.
+MOVING = 0.1
 
 
 @dataclass(frozen=True)
@@ -140,6 +142,11 @@ class Model:
     def residuals(self, samples: Samples) -> Tensor:
         """x − K(θ), and 0 where x is missing."""
         return (samples.values - self.at(self.angles(samples))) * (samples.weights > 0)
+
+    def size(self, squares: Tensor) -> float:
+        """The root mean of per-channel mean squares, over the channels that the torus moves."""
+        moving = self.coefficients[1:].square().sum(0) / 2 > MOVING * self.noise**2
+        return float((squares[moving] if moving.any() else squares).mean().sqrt())
 
     def torus(self) -> Torus:
         """The model's torus, in the same units."""

@@ -10,7 +10,7 @@ from torch import Tensor
 from .. import fourier
 from ..embedding import obstruction
 from ..series import MAX_DIM
-from . import koopman, lattice, modes, periodogram
+from . import features, koopman, lattice, modes, periodogram
 from .holdout import Forecast, Holdout
 from .locate import locate
 from .outliers import inliers
@@ -28,9 +28,11 @@ STEPS = 4
 # A further angle must lower the held-out mean square error by this many standard errors. It must
 # also matter, by removing this share of the error that is left or of the data's whole variance:
 # real recordings hold any number of faint lines.
-CONFIDENCE = 3.0
+CONFIDENCE = 2.5
 SHARE_OF_ERROR = 0.5
 SHARE_OF_VARIANCE = 0.01
+# Rare pulses are too few to give that confidence, so an error this many times lower counts anyway.
+DECISIVE = 20
 # Modes are added for as long as they lower the held-out error by this log ratio.
 PROGRESS = 0.01
 
@@ -105,10 +107,10 @@ class Search:
     def beats(self, first: Candidate, second: Candidate) -> bool:
         """Whether the first forecasts clearly better than the second."""
         gain, error = first.forecast.gain_over(second.forecast, self.holdout.blocks)
-        kept = first.forecast.ordinary | second.forecast.ordinary
+        kept = first.forecast.comparable(second.forecast)
         removed = second.forecast.mean_squares(kept) - first.forecast.mean_squares(kept)
         matters = gain > -math.log(1 - SHARE_OF_ERROR) or removed.mean() > SHARE_OF_VARIANCE
-        return gain > CONFIDENCE * error and bool(matters)
+        return gain > min(CONFIDENCE * error, math.log(DECISIVE)) and bool(matters)
 
     def _explained(self, candidate: Candidate) -> bool:
         return self.beats(candidate, self.constant) and (
@@ -139,15 +141,16 @@ class Search:
         options = [model.with_angle(f, periodogram.phases_at(f, signal, train)) for f in peaks]
         fits = [self._refine(option, train, STEPS) for option in options]
         seeds = [min(fits, key=_misfit).model] if fits else []
-        return [self._shaped(seed) for seed in self._geometric[model.dim : model.dim + 1]] + seeds
+        return self._geometric[model.dim : model.dim + 1] + seeds
 
     @cached_property
     def _geometric(self) -> list[Model]:
         """Models of 1, 2, ... Koopman angles, each the one that explains most of what is left."""
         if self.samples.count == 1:
             return []
-        angles, chosen = koopman.angles(self.holdout.train), [self.constant.model]
-        train = self.train[inliers(chosen[0], self.train)].thinned(MAX_SAMPLES // 4)
+        whole = features.crowded(features.complete(self.holdout.train))
+        angles, chosen = koopman.angles(whole), [self.constant.model]
+        train = whole.thinned(MAX_SAMPLES // 4)
         for axis in range(MAX_DIM if self.frequencies is None else len(self.frequencies)):
             options = angles
             if self.frequencies is not None:
@@ -161,21 +164,21 @@ class Search:
                 break
             new = min(fits, key=lambda fit: float(fit.squares.sum())).model
             chosen.append(chosen[-1].with_angle(float(new.frequencies[-1]), new.phases[:, -1]))
-        return chosen[1:]
+        return [self._shaped(model, train) for model in chosen[1:]]
 
-    def _shaped(self, model: Model) -> Model:
+    def _shaped(self, model: Model, train: Samples) -> Model:
         """The model with the modes that its phases support as they are.
 
         Koopman phases are good from the start. Refining them against too few modes would
         spoil them, and can tear a spiky cycle open.
         """
-        train = self.train[inliers(self.constant.model, self.train)]
         for _ in range(ROUNDS):
             size, model = len(model.wavevectors), modes.pruned(self._refine(model, train, 0))
             model = model.with_modes(modes.proposals(model, train))
             if len(model.wavevectors) <= size:
                 break
-        return fit_coefficients(model, train).model
+            train = train[inliers(model, train)]
+        return self._relocated(fit_coefficients(model, train).model, self.train, train)
 
     def _grow(self, model: Model) -> Candidate:
         """Add modes in rounds, until none stands out or the forecast no longer gains."""
@@ -191,7 +194,7 @@ class Search:
             else:
                 gain, error = latest.forecast.gain_over(best.forecast, self.holdout.blocks)
                 best = latest if gain > -error else best
-                stale = 0 if gain > max(error, PROGRESS) else stale
+                stale = 0 if gain > max(min(error, 10 * PROGRESS), PROGRESS) else stale
             signature = frozenset(map(tuple, model.wavevectors.tolist()))
             if stale == 2 or signature in seen:
                 break

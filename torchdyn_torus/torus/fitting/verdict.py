@@ -21,7 +21,9 @@ from .search import Candidate, Search
 MAX_OUTLYING = 0.3
 # A held-out error above this size may be at most this many times the residual of the fit.
 NOTABLE_ERROR = 0.15
-MAX_GROWTH = 2.5
+MAX_GROWTH = {"short": 2.5, "long": 1.8}
+# The widest stretch of an angle, in radians, that no recording may have passed through.
+MAX_UNSEEN = 1.5
 # The rival forecasts from Gaussian features of these widths, and with these ridge penalties.
 RIVAL_WIDTHS = (1.0, 3.0)
 RIVAL_RIDGES = (1e-4, 1e-2)
@@ -55,7 +57,7 @@ def judge(search: Search, candidate: Candidate, dim: int | None) -> Evidence:
     model, forecast, short = candidate.model, candidate.forecast, search.holdout.short
     embedded = model.dim > 0 and obstruction(model.torus()) is None
     alive = search.samples.values.any(0)
-    error = float(forecast.mean_squares(forecast.ordinary)[alive].mean().sqrt())
+    error = model.size(forecast.mean_squares(forecast.ordinary))
     evidence = Evidence(error, _departure(search, model) if embedded else 0.0)
     reason = _objection(search, candidate, evidence)
     if reason is None and short and not embedded:
@@ -79,6 +81,11 @@ def _objection(search: Search, candidate: Candidate, evidence: Evidence) -> str 
             "no oscillation forecasts the held-out data clearly better than its mean does. The "
             "data may be noise or chaos, hold too few cycles, or drift in frequency."
         )
+    if search.frequencies is None and _unseen(model, search.train) > MAX_UNSEEN:
+        return (
+            "the slowest motion is never seen to complete a cycle. Remove any trend, or record "
+            "for longer than the longest period."
+        )
     outlying = 1 - float(candidate.forecast.ordinary.double().mean())
     if outlying > MAX_OUTLYING:
         return (
@@ -91,8 +98,8 @@ def _objection(search: Search, candidate: Candidate, evidence: Evidence) -> str 
             "of their spread. That happens with transients, chaos, decay and families of orbits. "
             "If the recordings settle on an oscillation, pass their settled parts."
         )
-    residual = float(model.noise.square().mean().sqrt())
-    if error > max(NOTABLE_ERROR, MAX_GROWTH * residual):
+    residual, typical = model.size(model.noise**2), math.sqrt(_typical(candidate.forecast.errors))
+    if min(error, 2 * typical) > max(NOTABLE_ERROR, MAX_GROWTH[search.holdout.kind] * residual):
         return (
             f"the best torus fits the data to {residual:.2g} of its spread, but forecasts held-out "
             f"data only to {error:.2g}. Its frequency or amplitude does not stay constant."
@@ -116,7 +123,18 @@ def transient(model: Model, samples: Samples) -> float:
     )
     excess = (early - late)[~late.isnan()]
     chance = stats.binom.sf(int((excess > 0).sum()) - 1, len(excess), 0.5)
-    return math.sqrt(max(0, excess.median())) if chance < TRANSIENT_LEVEL else 0.0
+    return math.sqrt(max(0.0, float(excess.median()))) if chance < TRANSIENT_LEVEL else 0.0
+
+
+def _unseen(model: Model, samples: Samples) -> float:
+    """The widest stretch of any angle that no recording passes through."""
+    theta = model.angles(samples)
+    ends = samples.lengths.cumsum(0)[samples.lengths > 0]
+    first, last = theta[samples.positions == 0], theta[ends - 1]
+    starts, order = (first.minimum(last) % math.tau).sort(0)
+    stops = starts + (last - first).abs().gather(0, order)
+    reached = torch.cat([stops.amax(0, keepdim=True) - math.tau, stops[:-1]]).cummax(0).values
+    return float((starts - reached).max())
 
 
 def _smooth_variance(errors: Tensor, samples: Samples) -> float:
