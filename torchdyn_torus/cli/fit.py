@@ -51,10 +51,10 @@ class Scaling:
         """A float64 copy of the network that works in the table's own units."""
         net = copy.deepcopy(net).double()
         first, *_, last = (layer for layer in net if isinstance(layer, nn.Linear))
-        first.weight /= self.scale
-        first.bias -= first.weight @ self.center
-        last.weight *= self.scale[:, None] / self.time
-        last.bias *= self.scale / self.time
+        first.weight.div_(self.scale)
+        first.bias.sub_(first.weight @ self.center)
+        last.weight.mul_(self.scale[:, None] / self.time)
+        last.bias.mul_(self.scale / self.time)
         return net
 
 

@@ -8,6 +8,7 @@ from tempfile import TemporaryDirectory
 import matplotlib
 import typer
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator
 from torch import Tensor
 
 from .. import plots
@@ -74,4 +75,5 @@ def draw(
         ax = plots.forecast_errors(t[seen], truth[seen], sampled, figure.add_subplot(grid[-1, :]))
         ax.set_xlabel(labels[0])
         ax.yaxis.set(major_formatter="{x:g}", minor_formatter="")
+        ax.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
         figure.savefig(path, dpi=110)

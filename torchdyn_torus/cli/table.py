@@ -160,9 +160,9 @@ def _numbers(column: pd.Series) -> np.ndarray:
     missing = column.str.lower().isin(MISSING)
     numbers = pd.to_numeric(column.mask(missing), errors="coerce").to_numpy(float)
     if (wrong := ~np.isfinite(numbers) & ~missing).any():
-        line = wrong.idxmax()
+        line, text = next(iter(column[wrong].items()))
         raise ValueError(
-            f"Line {line} has {column[line]!r} in column {column.name!r}, which is not a finite "
+            f"Line {line} has {text!r} in column {column.name!r}, which is not a finite "
             "number. Mend it, or choose other columns with --time and --columns."
         )
     return numbers
@@ -180,9 +180,9 @@ def _times(column: pd.Series) -> tuple[np.ndarray, str]:
     else:
         dates = pd.to_datetime(filled, format="ISO8601", errors="coerce", utc=True)
         if dates.isna().any():
-            line = dates.isna().idxmax()
+            line, text = next(iter(filled[dates.isna()].items()))
             raise ValueError(
-                f"Line {line} has the time {column[line]!r}. Write times as numbers or as dates "
+                f"Line {line} has the time {text!r}. Write times as numbers or as dates "
                 "like 2024-01-31 13:45, or choose another column with --time."
             )
     days = ((dates - dates.min()) / pd.Timedelta(days=1)).reindex(column.index)

@@ -92,7 +92,7 @@ class StepRecorder:
         self.steps: list[Tensor] = []
         self.solver: Any = getattr(node, "solver", None)
         if type(self.solver).__name__ == "RungeKutta4":
-            self.solver.step = self._step
+            vars(self.solver)["step"] = self._step
 
     def close(self) -> float | None:
         """The step, if the solver took any and they were even."""

@@ -20,6 +20,9 @@ FEW_CYCLES = 3.0
 ORIGINS = 4
 MAX_HELD_RECORDINGS = 64
 MAX_HELD_SAMPLES = 10_000
+MAX_TARGETS = 32
+# Forecasts tie when their median errors are within this ratio.
+TIE = 1.5
 
 
 @dataclass(frozen=True)
@@ -40,8 +43,13 @@ class Forecast:
         return self.errors.square().mean(1).sqrt()
 
     def comparable(self, rival: "Forecast") -> Tensor:
-        """All samples but those that the better forecast calls outliers and the other misses too."""
+        """The samples to compare on: those that the typically better forecast finds ordinary.
+
+        Where neither is typically better, a sample that only one of them gets right counts too.
+        """
         better, worse = sorted((self, rival), key=lambda side: float(side.distances.median()))
+        if worse.distances.median() > TIE * better.distances.median():
+            return better.ordinary
         return better.ordinary | (worse.ordinary & (worse.distances < better.distances / 2))
 
     def gain_over(self, rival: "Forecast", blocks: Tensor) -> tuple[float, float]:
@@ -107,7 +115,7 @@ class Holdout:
             for origin in early[:: -(-len(early) // ORIGINS)]:
                 ahead = rows[rows > origin]
                 origins.append(origin)
-                later.append(ahead[:: -(-len(ahead) // 32)])
+                later.append(ahead[:: -(-len(ahead) // MAX_TARGETS)])
         numbers = torch.arange(len(origins))
         owners = numbers.repeat_interleave(torch.tensor([len(rows) for rows in later]))
         starts = replace(held[torch.stack(origins)], owners=numbers, count=len(numbers))

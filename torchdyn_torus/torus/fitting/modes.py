@@ -23,27 +23,27 @@ REACH = {1: 4, 2: 2, 3: 2}
 DISTINCT = 0.05
 
 
-def proposals(model: Model, samples: Samples) -> Tensor:
-    """The wavevectors worth adding. At most they double the model, so that ω can keep up."""
+def proposals(model: Model, samples: Samples, *, wary: bool = False) -> Tensor:
+    """The wavevectors worth adding. At most they double the model, so that ω can keep up.
+
+    `wary` takes smooth residuals for coloured noise, and not for modes that are yet to come.
+    """
     present = len(model.wavevectors)
     room = min(MAX_MODES, len(samples) // SAMPLES_PER_MODE) - present
     candidates = _neighbours(model.wavevectors)
-    residuals = replace(samples, values=model.residuals(samples))
-    probe = model.keeping(torch.arange(0)).with_modes(candidates)
-    moments = torch.zeros_like(probe.coefficients)
-    for index, weights, basis in basis_slices(probe, residuals):
-        moments.addmm_(basis.flatten(0, 1).T, (weights * residuals.values[index]).flatten(0, 1))
-    scores = 2 * fourier.pairs(moments).square().sum(1) / samples.weights.sum(0).clamp(min=1)
-    strength = _strength(scores / model.noise**2)
+    moments, colour = _moments(model, candidates, samples)
+    scores = 2 * moments.square().sum(1) / samples.weights.sum(0).clamp(min=1)
+    strength = _strength(scores / colour if wary else scores)
     order = strength.argsort(descending=True, stable=True)
     order = order[strength[order] > 1][: max(0, min(room, max(8, present)))]
     return _distinct(model, candidates[order], samples) if len(order) else candidates[order]
 
 
-def pruned(fit: LinearFit) -> Model:
+def pruned(fit: LinearFit, samples: Samples) -> Model:
     """The model without the modes that are within the noise. Each angle keeps its unit mode."""
     model = fit.model
-    kept = (_strength(_wald(fit)) > 1) | (model.wavevectors.abs().sum(1) == 1)
+    strength = _strength(_wald(fit) / _moments(model, model.wavevectors, samples)[1])
+    kept = (strength > 1) | (model.wavevectors.abs().sum(1) == 1)
     return model.keeping(kept.nonzero().flatten())
 
 
@@ -75,6 +75,22 @@ def _wald(fit: LinearFit) -> Tensor:
     precision = torch.linalg.inv(blocks.permute(3, 0, 1, 2))
     amplitudes = (fourier.pairs(fit.model.coefficients) / fit.model.noise).mT[..., None]
     return (amplitudes.mT @ precision @ amplitudes)[..., 0, 0]
+
+
+def _moments(model: Model, wavevectors: Tensor, samples: Samples) -> tuple[Tensor, Tensor]:
+    """The residuals' products with these modes, (modes, 2, state), and their colour, (modes, 1).
+
+    The colour is how many times more those products scatter between blocks than white noise's.
+    """
+    residuals = samples.weights * model.residuals(samples) / model.noise
+    probe = model.keeping(torch.arange(0)).with_modes(wavevectors)
+    moments, power = torch.zeros_like(probe.coefficients), torch.zeros_like(probe.coefficients)
+    for index, weights, basis in basis_slices(probe, samples):
+        blocks = basis.mT @ (residuals[index] * (weights > 0))
+        moments += blocks.sum(0)
+        power += blocks.square().sum(0)
+    colour = fourier.pairs(power).sum((1, 2)) / residuals.square().sum().clamp(min=1e-30)
+    return fourier.pairs(moments), colour.clamp(min=1)[:, None]
 
 
 def _strength(scores: Tensor) -> Tensor:

@@ -70,8 +70,17 @@ class Band:
         """The frequencies of the highest peaks, leaving out those under half of the first."""
         power = self.power(signal, samples).numpy()
         places = find_peaks(power)[0]
-        places = places[np.argsort(-power[places], kind="stable")[:count]]
-        return [self.step * int(place) for place in places if 2 * power[place] > power[places[0]]]
+        if not len(places):
+            return []
+        top = places[power[places].argmax()]
+        places = places[2 * power[places] > power[top]]
+        # A pulse has a comb of nearly equal peaks, and only its first tooth leads to the others.
+        for place in places[(places < top) & (places > 2 * OVERSAMPLING)]:
+            teeth = place * np.arange(2, max(4, round(top / place) + 1))
+            slack = teeth / place / 2 + 1
+            if (np.abs(places[:, None] - teeth).min(0) <= slack).all():
+                return [self.step * int(place)]
+        return (self.step * places[np.argsort(-power[places], kind="stable")[:count]]).tolist()
 
 
 def prepared(residuals: Tensor, samples: Samples) -> Tensor:

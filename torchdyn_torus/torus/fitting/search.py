@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import chain
 
 import torch
 from torch import Tensor
@@ -55,7 +56,10 @@ class Search:
         power = self.band.power(periodogram.prepared(few.values, few), few)
         self.holdout = Holdout.split(few, self.band.step * int(power.argmax()))
         self.train = self.holdout.train.thinned(MAX_SAMPLES)
-        self.constant = self._judged(Model.constant(samples))
+        mean = Model.constant(samples)
+        for _ in range(2):
+            mean = fit_coefficients(mean, self.train[inliers(mean, self.train)]).model
+        self.constant = self._judged(mean)
 
     def run(self, dim: int | None) -> Candidate:
         """The best torus of this dimension, or of the dimension that the forecasts support."""
@@ -90,16 +94,15 @@ class Search:
         size = len(model.wavevectors)
         for _ in range(ROUNDS):
             kept = inliers(model, samples)
-            fit = self._refine(model, samples[kept], 4 * STEPS)
-            model = modes.pruned(fit)
+            model = self._pruned(model, samples[kept], 4 * STEPS)
             if not self.holdout.short and len(samples) < 2 * len(self.train):
                 break
-            model = model.with_modes(modes.proposals(model, samples[kept]))
+            model = model.with_modes(modes.proposals(model, samples[kept], wary=True))
             if len(model.wavevectors) <= size:
                 break
             size = len(model.wavevectors)
             model = fit_coefficients(model, samples[kept]).model
-        model = modes.pruned(self._refine(model, samples[kept], STEPS))
+        model = self._pruned(model, samples[kept], STEPS)
         model = model if self.frequencies is not None else lattice.canonical(model)
         kept = inliers(model, samples)
         return self._refine(model, samples[kept], 4 * STEPS), kept
@@ -130,21 +133,24 @@ class Search:
     def _refine(self, model: Model, samples: Samples, steps: int) -> LinearFit:
         return refine(model, samples, fixed=self.frequencies is not None, steps=steps)
 
+    def _pruned(self, model: Model, samples: Samples, steps: int) -> Model:
+        return modes.pruned(self._refine(model, samples, steps), samples)
+
     def _seeds(self, model: Model) -> list[Model]:
         """Models with one more angle, from the spectrum of the residual and from the geometry."""
-        train = self.train[inliers(model, self.train)]
+        train = self.train
         signal = periodogram.prepared(model.residuals(train), train)
         if self.frequencies is None:
             peaks = self.band.peaks(signal, train, PEAKS)
         else:
             peaks = [float(self.frequencies[model.dim])]
         options = [model.with_angle(f, periodogram.phases_at(f, signal, train)) for f in peaks]
-        fits = [self._refine(option, train, STEPS) for option in options]
+        fits = [self._refine(option, train[inliers(option, train)], STEPS) for option in options]
         seeds = [min(fits, key=_misfit).model] if fits else []
-        return self._geometric[model.dim : model.dim + 1] + seeds
+        return [*chain(*self._geometric[model.dim : model.dim + 1]), *seeds]
 
     @cached_property
-    def _geometric(self) -> list[Model]:
+    def _geometric(self) -> list[list[Model]]:
         """Models of 1, 2, ... Koopman angles, each the one that explains most of what is left."""
         if self.samples.count == 1:
             return []
@@ -164,16 +170,17 @@ class Search:
                 break
             new = min(fits, key=lambda fit: float(fit.squares.sum())).model
             chosen.append(chosen[-1].with_angle(float(new.frequencies[-1]), new.phases[:, -1]))
-        return [self._shaped(model, train) for model in chosen[1:]]
+        bare = [fit_coefficients(model, train).model for model in chosen[1:]]
+        return [[self._relocated(m, self.train, train), self._shaped(m, train)] for m in bare]
 
     def _shaped(self, model: Model, train: Samples) -> Model:
         """The model with the modes that its phases support as they are.
 
-        Koopman phases are good from the start. Refining them against too few modes would
-        spoil them, and can tear a spiky cycle open.
+        Refining good phases against too few modes can tear a spiky cycle open. Poor phases need
+        the opposite order, or the modes take up their errors. So both are tried.
         """
         for _ in range(ROUNDS):
-            size, model = len(model.wavevectors), modes.pruned(self._refine(model, train, 0))
+            size, model = len(model.wavevectors), self._pruned(model, train, 0)
             model = model.with_modes(modes.proposals(model, train))
             if len(model.wavevectors) <= size:
                 break
@@ -185,7 +192,7 @@ class Search:
         best, stale, seen = None, 0, set()
         for _ in range(ROUNDS):
             train = self.train[inliers(model, self.train)]
-            model = modes.pruned(self._refine(model, train, STEPS))
+            model = self._pruned(model, train, STEPS)
             if self.samples.count > 1:
                 model = self._relocated(model, self.train, self.train)
             latest, stale = self._judged(model), stale + 1
@@ -193,7 +200,7 @@ class Search:
                 best, stale = latest, 0
             else:
                 gain, error = latest.forecast.gain_over(best.forecast, self.holdout.blocks)
-                best = latest if gain > -error else best
+                best = latest if gain > -PROGRESS else best
                 stale = 0 if gain > max(min(error, 10 * PROGRESS), PROGRESS) else stale
             signature = frozenset(map(tuple, model.wavevectors.tolist()))
             if stale == 2 or signature in seen:

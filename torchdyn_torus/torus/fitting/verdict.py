@@ -12,11 +12,14 @@ from ..embedding import obstruction
 from ..series import MAX_DIM
 from . import features
 from .locate import locate
-from .samples import Model, Samples
+from .outliers import inliers
+from .samples import NOISE_FLOOR, Model, Samples
 from .search import Candidate, Search
 
 # Errors and sizes here are root mean squares, in units of each channel's spread.
 
+# About how often noise alone may pass for an oscillation.
+NOISE_LEVEL = 1e-4
 # The share of the data that may be set aside as outlying.
 MAX_OUTLYING = 0.3
 # A held-out error above this size may be at most this many times the residual of the fit.
@@ -86,6 +89,11 @@ def _objection(search: Search, candidate: Candidate, evidence: Evidence) -> str 
             "the slowest motion is never seen to complete a cycle. Remove any trend, or record "
             "for longer than the longest period."
         )
+    if not _stands_out(search, model):
+        return (
+            "the best oscillation is no stronger than noise or a random drift would give in so "
+            "few samples. Record for longer."
+        )
     outlying = 1 - float(candidate.forecast.ordinary.double().mean())
     if outlying > MAX_OUTLYING:
         return (
@@ -124,6 +132,24 @@ def transient(model: Model, samples: Samples) -> float:
     excess = (early - late)[~late.isnan()]
     chance = stats.binom.sf(int((excess > 0).sum()) - 1, len(excess), 0.5)
     return math.sqrt(max(0.0, float(excess.median()))) if chance < TRANSIENT_LEVEL else 0.0
+
+
+def _stands_out(search: Search, model: Model) -> bool:
+    """A likelihood-ratio test against noise with a memory of one sample, white noise included."""
+    train = search.train[inliers(model, search.train)]
+    following = train.owners.diff() == 0
+
+    def innovations(option: Model) -> Tensor:
+        residuals = option.residuals(train) * train.weights.sqrt()
+        before, after = residuals[:-1][following], residuals[1:][following]
+        memory = ((before * after).sum(0) / before.square().sum(0)).nan_to_num(0).clamp(min=0)
+        return (after - memory * before).square().mean(0) + NOISE_FLOOR**2
+
+    ratios = innovations(search.constant.model) / innovations(model)
+    evidence = float(following.sum() * ratios.log().sum()) / 2
+    # Each free number gains about a half by chance, and each frequency is the best of many.
+    free = model.coefficients.numel() + model.dim * (int((train.lengths > 0).sum()) - 1)
+    return evidence > free / 2 + model.dim * math.log(search.band.size) - math.log(NOISE_LEVEL)
 
 
 def _unseen(model: Model, samples: Samples) -> float:

@@ -1,0 +1,45 @@
+import logging
+import math
+import os
+from pathlib import Path
+
+import matplotlib
+import pytest
+import torch
+from hypothesis import settings
+
+from torchdyn_torus import Torus
+
+matplotlib.use("Agg")
+torch.set_num_threads(1)
+logging.disable(logging.INFO)
+settings.register_profile("quick", derandomize=True, max_examples=8, deadline=None, database=None)
+settings.load_profile("quick")
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def circle():
+    return Torus.from_function(lambda theta: torch.cat([theta.cos(), theta.sin()], 1), [1.5])
+
+
+@pytest.fixture(scope="session")
+def clifford():
+    """The invariant torus of `systems.rotors(1, √2)`."""
+    return Torus.from_function(
+        lambda theta: torch.stack([theta.cos(), theta.sin()], -1).flatten(1), [1, math.sqrt(2)]
+    )
+
+
+@pytest.fixture(scope="session")
+def data():
+    """The folder of real recordings, which are not part of the project."""
+    default = Path(__file__).parents[2] / "shared" / "data"
+    folder = Path(os.environ.get("TORCHDYN_TORUS_DATA", default))
+    if not folder.is_dir():
+        pytest.skip("set TORCHDYN_TORUS_DATA to the folder of real recordings")
+    return folder

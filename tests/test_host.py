@@ -1,0 +1,89 @@
+"""Facts about torchdyn and Lightning that the package relies on, and its own layering."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+from lightning.pytorch.callbacks import LambdaCallback
+from torch.testing import assert_close
+
+import torchdyn_torus
+from torchdyn_torus.fields import Field, runge_kutta
+from torchdyn_torus.plugins import host
+
+from training import Learner, loader, network, neural_ode, trainer
+
+T, X = 0.1 * torch.arange(3), torch.ones(8, 3, 2)
+
+
+def test_our_runge_kutta_is_torchdyns():
+    node, x = neural_ode(network(2)), torch.randn(5, 2)
+    assert_close(runge_kutta(Field(node), x, 0.5, 4), node.trajectory(x, 0.5 * torch.arange(5))[-1])
+
+
+def test_the_field_of_a_second_order_ode_includes_the_velocities():
+    x = torch.randn(5, 4)
+    assert torch.equal(Field(neural_ode(torch.nn.Linear(4, 2), order=2))(x)[:, :2], x[:, 2:])
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: -x,
+        lambda t, x: -x,
+        lambda s, y: -y,
+        lambda x, t=0: -x,
+        lambda x, gain=1: -gain * x,
+    ],
+)
+def test_functions_of_state_or_of_time_and_state(function):
+    assert Field(function)(torch.ones(1, 1)) == -1
+
+
+@pytest.mark.parametrize(
+    ("solver", "times", "step"),
+    [("rk4", [0, 0.25, 0.5], 0.25), ("rk4", [0, 0.25, 1], None), ("dopri5", [0, 0.25, 0.5], None)],
+)
+def test_only_even_runge_kutta_steps_are_recorded(solver, times, step):
+    node = neural_ode(network(2), solver)
+    recorder = host.StepRecorder(node)
+    node(torch.ones(1, 2), torch.tensor(times))
+    assert recorder.close() == step
+
+
+@pytest.mark.parametrize("limit", [{"max_steps": 5}, {"max_epochs": 2}])
+def test_the_last_step_is_known_when_it_ends(limit):
+    flags = []
+    watcher = LambdaCallback(
+        on_train_batch_end=lambda run, *_: flags.append(host.is_last_step(run))
+    )
+    trainer(watcher, **limit).fit(Learner(T, network(2)), loader(X, 3))
+    assert flags == [False] * (len(flags) - 1) + [True]
+
+
+def test_weights_only_checkpoints_skip_the_callbacks_hook(tmp_path):
+    calls = []
+    runner = trainer(LambdaCallback(on_save_checkpoint=lambda *_: calls.append(1)), max_steps=1)
+    runner.fit(Learner(T, network(2)), loader(X))
+    runner.save_checkpoint(tmp_path / "weights.ckpt", weights_only=True)
+    assert not calls
+
+
+@pytest.mark.parametrize(
+    ("statement", "absent"),
+    [
+        ("import torchdyn_torus", ["torch"]),
+        ("import torchdyn_torus.cli.app", ["torch", "pandas"]),
+        ("from torchdyn_torus import fit_torus, project", ["lightning", "torchdyn"]),
+    ],
+)
+def test_imports_load_no_more_than_they_need(statement, absent):
+    script = f"import sys; {statement}; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
+    assert not set(absent) & set(loaded)
+
+
+def test_every_public_name_loads():
+    for name in torchdyn_torus.__all__:
+        assert getattr(torchdyn_torus, name).__name__ == name
