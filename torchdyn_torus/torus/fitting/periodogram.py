@@ -75,7 +75,7 @@ class Band:
         top = places[power[places].argmax()]
         places = places[2 * power[places] > power[top]]
         # A pulse has a comb of nearly equal peaks, and only its first tooth leads to the others.
-        for place in places[(places < top) & (places > 2 * OVERSAMPLING)]:
+        for place in places[(places <= top) & (places > 2 * OVERSAMPLING)]:
             teeth = place * np.arange(2, max(4, round(top / place) + 1))
             slack = teeth / place / 2 + 1
             if (np.abs(places[:, None] - teeth).min(0) <= slack).all():

@@ -144,9 +144,11 @@ class Model:
         return (samples.values - self.at(self.angles(samples))) * (samples.weights > 0)
 
     def size(self, squares: Tensor) -> float:
-        """The root mean of per-channel mean squares, over the channels that the torus moves."""
-        moving = self.coefficients[1:].square().sum(0) / 2 > MOVING * self.noise**2
-        return float((squares[moving] if moving.any() else squares).mean().sqrt())
+        """Per-channel mean squares as one share of the spread of the channels that oscillate."""
+        power = self.coefficients[1:].square().sum(0) / 2
+        moving = power > MOVING * self.noise**2
+        moving = moving if moving.any() else ~moving
+        return float((squares[moving].sum() / (power + self.noise**2)[moving].sum()).sqrt())
 
     def torus(self) -> Torus:
         """The model's torus, in the same units."""

@@ -145,8 +145,12 @@ class Search:
         else:
             peaks = [float(self.frequencies[model.dim])]
         options = [model.with_angle(f, periodogram.phases_at(f, signal, train)) for f in peaks]
-        fits = [self._refine(option, train[inliers(option, train)], STEPS) for option in options]
-        seeds = [min(fits, key=_misfit).model] if fits else []
+        seeds = []
+        if options:
+            # On the same samples, or the one that sets most aside would win.
+            train = train[torch.stack([inliers(option, train) for option in options]).any(0)]
+            fits = [self._refine(option, train, STEPS) for option in options]
+            seeds = [min(fits, key=_misfit).model]
         return [*chain(*self._geometric[model.dim : model.dim + 1]), *seeds]
 
     @cached_property

@@ -106,14 +106,18 @@ def _objection(search: Search, candidate: Candidate, evidence: Evidence) -> str 
             "of their spread. That happens with transients, chaos, decay and families of orbits. "
             "If the recordings settle on an oscillation, pass their settled parts."
         )
-    residual, typical = model.size(model.noise**2), math.sqrt(_typical(candidate.forecast.errors))
+    errors = candidate.forecast.errors
+    residual, typical = (
+        model.size(model.noise**2),
+        model.size(_typical(errors).expand(errors.shape[1])),
+    )
     if min(error, 2 * typical) > max(NOTABLE_ERROR, MAX_GROWTH[search.holdout.kind] * residual):
         return (
             f"the best torus fits the data to {residual:.2g} of its spread, but forecasts held-out "
             f"data only to {error:.2g}. Its frequency or amplitude does not stay constant."
         )
     explained = float(model.coefficients[1:].square().sum() / 2)
-    if _smooth_variance(candidate.forecast.errors, search.holdout.targets) > explained:
+    if _smooth_variance(errors, search.holdout.targets) > explained:
         return (
             "the best torus explains less of the held-out motion than it leaves. Remove any trend "
             "or slow drift; otherwise the data is probably chaotic."
@@ -194,8 +198,7 @@ def _race(model: Model, train: Samples, held: Samples, lag: float) -> float:
         return 0.0
     # The rival may forecast afresh, or correct the torus.
     targets = torch.cat([y, y - guess], 1)
-    ours = _typical(held_y - held_guess)
-    theirs = ours
+    ours = theirs = float(_typical(held_y - held_guess))
     for width in RIVAL_WIDTHS:
         lift = features.Features.over(x, width)
         weights, inputs = lift(x).T @ targets / len(x), lift(held_x)
@@ -203,7 +206,7 @@ def _race(model: Model, train: Samples, held: Samples, lag: float) -> float:
         for ridge in RIVAL_RIDGES:
             fresh, correction = (inputs @ (weights / (1 + ridge**2 / variances))).chunk(2, 1)
             errors = (held_y - fresh, held_y - held_guess - correction)
-            theirs = min(theirs, *map(_typical, errors))
+            theirs = min(theirs, *(float(_typical(error)) for error in errors))
     return math.sqrt(ours - theirs) if theirs < RIVAL_SHARE * ours else 0.0
 
 
@@ -220,7 +223,7 @@ def _forecasts(model: Model, whole: Samples, lag: float) -> tuple[Tensor, Tensor
     return starts.values, later, model.at(model.phases + lag * model.frequencies)
 
 
-def _typical(errors: Tensor) -> float:
+def _typical(errors: Tensor) -> Tensor:
     """The mean square error without its worst quarter, which outliers may account for."""
     squares = errors.square().mean(1).sort().values
-    return float(squares[: len(squares) - len(squares) // 4].mean())
+    return squares[: len(squares) - len(squares) // 4].mean()
