@@ -8,12 +8,18 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from .errors import NoTorusError, NoTorusWarning, ProjectionWarning
+    from .plugins.laplacian import LaplacianCorrection
     from .plugins.regularizer import TorusRegularizer
     from .torus.fitting.fit import TorusFit, fit_torus
     from .torus.projecting.projection import Projection, project
     from .torus.series import Torus
+    from .waves.laplacian import apply_laplacian
+    from .waves.wfb import WFB
 
 _HOMES = {
+    "LaplacianCorrection": ".plugins.laplacian",
+    "WFB": ".waves.wfb",
+    "apply_laplacian": ".waves.laplacian",
     "NoTorusError": ".errors",
     "NoTorusWarning": ".errors",
     "Projection": ".torus.projecting.projection",
@@ -26,6 +32,8 @@ _HOMES = {
 }
 
 __all__ = [
+    "WFB",
+    "LaplacianCorrection",
     "NoTorusError",
     "NoTorusWarning",
     "Projection",
@@ -33,6 +41,7 @@ __all__ = [
     "Torus",
     "TorusFit",
     "TorusRegularizer",
+    "apply_laplacian",
     "fit_torus",
     "project",
 ]

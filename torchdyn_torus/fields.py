@@ -12,8 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-# What torchdyn writes on a field's modules when it is called: a counter and the solver's time.
-_SCRATCH = ("nfe", "t")
+# What is put back on a field's modules after use: the mode; torchdyn's counter and solver time;
+# and the switch that lets a wave layer count an evaluation towards its Laplacian correction.
+_SCRATCH = ("training", "nfe", "t", "tallying")
 
 
 def is_neural_ode(candidate: object) -> bool:
@@ -56,12 +57,15 @@ class Field:
         """Run the field in evaluation mode and full precision, and leave no trace on it."""
         modules = list(self.module.modules())
         traces = [
-            {name: vars(module)[name] for name in ("training", *_SCRATCH) if name in vars(module)}
+            {name: vars(module)[name] for name in _SCRATCH if name in vars(module)}
             for module in modules
         ]
         devices = [] if self.device.type == "cpu" else [self.device]
         try:
             self.module.eval()
+            for module, trace in zip(modules, traces, strict=True):
+                if "tallying" in trace:
+                    vars(module)["tallying"] = False
             with (
                 torch.inference_mode(False),
                 torch.no_grad(),

@@ -1,11 +1,17 @@
 """Plots. Each function takes an optional Matplotlib `ax`, draws on it and returns it."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from matplotlib import pyplot as plt
 from matplotlib.axes import Axes
 from numpy.typing import ArrayLike
+
+if TYPE_CHECKING:
+    from .waves.wfb import WFB
 
 # An error curve is averaged down to about this many points, which smooths out single cycles.
 ERROR_POINTS = 60
@@ -27,6 +33,24 @@ def forecasts(
     low, high = np.nanmin(truth), np.nanmax(truth)
     if high > low:
         ax.set_ylim(low - 0.3 * (high - low), high + 0.3 * (high - low))
+    return ax
+
+
+def wave_parameters(layer: WFB, ax: Axes | None = None) -> Axes:
+    """Each channel at its k and ω, with an area that follows |A| and a colour that shows θ."""
+    from .waves.inspection import parameters
+
+    ax, table = ax or plt.gca(), parameters(layer)
+    areas = 60 * table.amplitude.abs() / table.amplitude.abs().max()
+    style: dict[str, Any] = {
+        "cmap": "twilight",
+        "vmin": -np.pi,
+        "vmax": np.pi,
+        "edgecolors": "grey",
+    }
+    dots = ax.scatter(table.wavenumber, table.frequency, areas, table.phase, **style)
+    ax.figure.colorbar(dots, ax=ax, label="phase θ")
+    ax.set(xlabel="wavenumber k", ylabel="frequency ω")
     return ax
 
 

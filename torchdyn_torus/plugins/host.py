@@ -12,11 +12,15 @@ from torch import Tensor, nn
 from ..fields import is_neural_ode
 
 if TYPE_CHECKING:
-    Callback = lightning.pytorch.Callback
+    _Older = object
 else:
+    _Older = pytorch_lightning.Callback
 
-    class Callback(lightning.pytorch.Callback, pytorch_lightning.Callback):
-        """A callback for a Trainer of either namespace."""
+
+class Callback(lightning.pytorch.Callback, _Older):
+    """A callback for a Trainer of either namespace. `supplied` marks one from the entry point."""
+
+    supplied = False
 
 
 Trainer = lightning.pytorch.Trainer
@@ -45,6 +49,23 @@ def find_field(model: nn.Module, choice: str | nn.Module | None) -> nn.Module:
         f"{owner} holds no torchdyn NeuralODE. Name the submodule that is its vector field, as in "
         'field="net".'
     )
+
+
+def is_first_twin(trainer: Any, callback: Callback, kind: type[Callback]) -> bool:
+    """Whether this is the one callback of its kind that acts: the user's first, if there is any."""
+    twins = [other for other in trainer.callbacks if isinstance(other, kind)]
+    return callback is min(twins, key=lambda twin: twin.supplied)
+
+
+def gradient_scale(trainer: Trainer, optimizer: torch.optim.Optimizer) -> float | None:
+    """What gradients are multiplied by in `on_before_optimizer_step`, or None without a scaler.
+
+    Lightning has unscaled them by then, unless the optimiser is a fused one that does so itself.
+    """
+    scaler = getattr(trainer.precision_plugin, "scaler", None)
+    if scaler is None:
+        return None
+    return scaler.get_scale() if getattr(optimizer, "_step_supports_amp_scaling", False) else 1.0
 
 
 def is_last_step(trainer: Trainer) -> bool:

@@ -1,0 +1,1 @@
+"""Layers whose phase couples a state to the time elapsed."""

@@ -1,0 +1,171 @@
+"""The wave response A cos φ, and the sums that its Laplacian correction is made of.
+
+The sums travel as the gradient of an extra input, the tally. So autograd itself adds them up over
+exactly the positions that a `backward` passes through.
+
+States are (positions, channels), or (positions, features) when dense. The clock is
+(3, positions): Δt, 1 and 1, or zeros where a position is masked.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from einops import einsum
+from torch import Tensor
+
+# As a tensor, since torch would make one from a Python number at every call.
+_MINUS_ONE = torch.tensor(-1.0, device="cpu")
+
+
+class Waves(NamedTuple):
+    """A layer's six parameters."""
+
+    amplitude_x: Tensor
+    amplitude_t: Tensor
+    wavenumber: Tensor
+    frequency: Tensor
+    phase_x: Tensor
+    phase_t: Tensor
+
+    @property
+    def dense(self) -> bool:
+        return self.wavenumber.ndim == 2
+
+    @property
+    def amplitude(self) -> Tensor:
+        return self.amplitude_x * self.amplitude_t
+
+    @property
+    def timing(self) -> Tensor:
+        """ω, θ_x and θ_t, which the clock multiplies.
+
+        The two phases are not added first: a compiler would give their gradients one buffer.
+        """
+        return torch.stack([self.frequency, self.phase_x, self.phase_t])
+
+    def phase(self, states: Tensor, clock: Tensor, *, reuse: bool = False) -> Tensor:
+        """φ = k s − ω Δt − θ. `reuse` saves a buffer, in a way that `vmap` cannot follow."""
+        angles = clock.T @ self.timing.neg_()
+        if self.dense:
+            return angles + einsum(states, self.wavenumber, "p feature, wave feature -> p wave")
+        return torch.addcmul(angles, states, self.wavenumber, out=angles if reuse else None)
+
+
+def sums(cosine: Tensor, sine: Tensor, clock: Tensor, scratch: Tensor | None = None) -> Tensor:
+    """Σ cos² φ, Σ Δt cos φ sin φ, Σ cos φ sin φ and Σ 1 over the positions, (4, channels)."""
+    present = clock[2:]
+    squares = present @ torch.mul(cosine, cosine, out=scratch)
+    products = clock[:2] @ torch.mul(cosine, sine, out=scratch)
+    return torch.cat([squares, products, present.sum().expand_as(squares)])
+
+
+def as_written(
+    states: Tensor, clock: Tensor, tally: Tensor | None, counted: bool, *waves: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The response and its sums from ordinary operations, for compilers and function transforms."""
+    layer = Waves(*waves)
+    angles = layer.phase(states, clock)
+    cosine = angles.cos()
+    response = layer.amplitude * cosine
+    if not counted:
+        return response, angles.new_zeros(1)
+    counts = sums(cosine.detach(), angles.detach().sin(), clock.detach())
+    return response if tally is None else _Tap.apply(response, tally, counts), counts
+
+
+class _Tap(torch.autograd.Function):
+    """Passes the response on, and gives the tally the sums as its gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, response: Tensor, tally: Tensor, sums: Tensor) -> Tensor:
+        ctx.save_for_backward(sums)
+        return response.clone()
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor, None]:
+        return upstream, ctx.saved_tensors[0].clone(), None
+
+
+class Fused(torch.autograd.Function):
+    """The same response and its sums for eager code, where fresh memory costs the most time.
+
+    Unless the layer is dense it takes z, and forms s = tanh z as 2σ(2z) − 1: on a CPU torch's tanh
+    can take ten times as long as its sigmoid.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any, z: Tensor, clock: Tensor, tally: Tensor | None, counted: bool, *waves: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        layer, states = Waves(*waves), z
+        if not layer.dense:
+            states = (z + z).sigmoid_()
+            torch.add(_MINUS_ONE, states, alpha=2, out=states)
+        angles, amplitude = layer.phase(states, clock, reuse=True), layer.amplitude
+        cosine, response = angles.cos(), torch.empty_like(angles)
+        sine = angles.sin_()
+        counts = sums(cosine, sine, clock, response) if counted else angles.new_zeros(1)
+        ctx.save_for_backward(cosine, sine, amplitude, counts, states, z, clock, *waves)
+        ctx.set_materialize_grads(False)
+        return torch.mul(cosine, amplitude, out=response), counts
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor | None, _: Tensor | None) -> tuple[Any, ...]:
+        cosine, sine, amplitude, counts, states, z, clock, *waves = ctx.saved_tensors
+        layer = Waves(*waves)
+        tally = counts.detach().clone() if ctx.needs_input_grad[2] else None
+        if upstream is None:
+            return None, None, tally, None, *[None] * len(waves)
+        if (
+            torch.is_grad_enabled()
+            or _is_batched(upstream)
+            or torch.is_autocast_enabled(states.device.type)
+        ):
+            by_states, by_clock, by_waves = _by_autograd(upstream, z, clock, layer, counts)
+            return by_states, by_clock, tally, None, *by_waves
+
+        scratch = upstream * cosine
+        by_amplitude = scratch.sum(0)
+        # The gradient in φ is −A times this, and A is applied after each sum over the positions.
+        torch.mul(upstream, sine, out=scratch)
+        by_timing = (clock @ scratch).mul_(amplitude).unbind()
+        by_clock = None
+        if ctx.needs_input_grad[1]:
+            timing = layer.timing * amplitude
+            by_clock = timing @ scratch.T
+        slope = -amplitude
+        if layer.dense:
+            by_wavenumber = (scratch.T @ states) * slope[:, None]
+            by_states = scratch @ (layer.wavenumber * slope[:, None])
+        else:
+            by_wavenumber = scratch.mul_(states).sum(0) * slope
+            torch.mul(upstream, sine, out=scratch).mul_(layer.wavenumber * slope)
+            by_states = torch.ops.aten.tanh_backward.grad_input(scratch, states, grad_input=scratch)
+        by_amplitudes = (by_amplitude * layer.amplitude_t, by_amplitude * layer.amplitude_x)
+        by_waves = (*by_amplitudes, by_wavenumber, *by_timing)
+        return by_states, by_clock, tally, None, *by_waves
+
+
+def _by_autograd(
+    upstream: Tensor, z: Tensor, clock: Tensor, waves: Waves, counts: Tensor
+) -> tuple[Tensor, Tensor, tuple[Tensor, ...]]:
+    """The gradients in a form that can be differentiated again, batched or run under autocast."""
+
+    def respond(z: Tensor, clock: Tensor, waves: Waves) -> Tensor:
+        return as_written(z if waves.dense else z.tanh(), clock, None, False, *waves)[0]
+
+    # Through `counts`, a later derivative comes back to `Fused` and so is tallied, once.
+    upstream = upstream + 0 * counts.sum().nan_to_num(0, 0, 0)
+    with torch.autocast(z.device.type, enabled=False):
+        return torch.func.vjp(respond, z, clock, waves)[1](upstream)
+
+
+def is_transformed() -> bool:
+    """Whether export, `torch.func` or forward-mode autograd is at work. They need plain tensors."""
+    dual = torch.autograd.forward_ad._current_level >= 0
+    return dual or torch.compiler.is_exporting() or torch._C._are_functorch_transforms_active()
+
+
+def _is_batched(upstream: Tensor) -> bool:
+    functorch = torch._C._functorch
+    return functorch.is_legacy_batchedtensor(upstream) or functorch.is_batchedtensor(upstream)
