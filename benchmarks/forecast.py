@@ -1,4 +1,4 @@
-"""Long forecasts with and without the regulariser. Prints the table in docs/benchmarks.md."""
+"""Long forecasts with and without the regulariser. Prints a table of docs/benchmarks.md."""
 
 import argparse
 import logging
@@ -8,7 +8,7 @@ from statistics import median
 
 import torch
 
-from torchdyn_torus import TorusRegularizer
+from torchdyn_torus import TorusRegularizer, fit_torus
 
 from systems import STEP, SYSTEMS, System, forecast_error, future, record, spread
 from training import Learner, loader, network, trainer
@@ -17,21 +17,37 @@ STEPS = 600
 HORIZON = 1001
 
 
-def run(system: System, seed: int) -> tuple[float, float, float, float]:
-    """The errors of the plain model, the regularised one and the torus, and the time ratio."""
+# The callback's default, and its two other ways.
+VARIANTS = {"Projection": {}, "Loss alone": {"loss": {}, "project": False}, "Both": {"loss": {}}}
+
+
+def train(system: System, seed: int, options: dict | None) -> tuple[float, float]:
+    """The forecast error and the seconds of one training, with the callback unless no options."""
     t, x = record(system, seed=seed)
-    errors, seconds = [], []
-    for regularised in (False, True):
-        model = Learner(t, network(x.shape[-1], seed=seed), STEPS)
-        began = time.perf_counter()
-        callbacks = [TorusRegularizer(t, x)] if regularised else []
-        trainer(*callbacks, max_steps=STEPS).fit(model, loader(x))
-        seconds.append(time.perf_counter() - began)
-        errors.append(forecast_error(system, model.net, HORIZON))
-    truth, torus = future(system, HORIZON), callbacks[0].torus
-    guess = torus.forecast(truth[:, 0], STEP * torch.arange(HORIZON)) if torus else torch.nan
-    alone = float((guess - truth).square().mean().sqrt()) / spread(system)
-    return errors[0], errors[1], alone, seconds[1] / seconds[0]
+    model = Learner(t, network(x.shape[-1], seed=seed), STEPS)
+    began = time.perf_counter()
+    callbacks = [] if options is None else [TorusRegularizer(t, x, **options)]
+    trainer(*callbacks, max_steps=STEPS).fit(model, loader(x))
+    seconds = time.perf_counter() - began
+    return forecast_error(system, model.net, HORIZON), seconds
+
+
+def torus_alone(system: System, seed: int) -> float:
+    truth, torus = future(system, HORIZON), fit_torus(*record(system, seed=seed)).torus
+    guess = torus.forecast(truth[:, 0], STEP * torch.arange(HORIZON))
+    return float((guess - truth).square().mean().sqrt()) / spread(system)
+
+
+def row(system: System, seeds: range) -> list[str]:
+    plain = [train(system, seed, None) for seed in seeds]
+    cells = [f"{median(error for error, _ in plain):.3f}"]
+    for options in VARIANTS.values():
+        pairs = [(train(system, seed, options), plain[seed]) for seed in seeds]
+        error = median(ours[0] for ours, _ in pairs)
+        cost = median(ours[1] / theirs[1] for ours, theirs in pairs)
+        lost = sum(ours[0] > theirs[0] for ours, theirs in pairs)
+        cells.append(f"{error:.3f} ({cost:.2f}×)" + f", {lost} lost" * (lost > 0))
+    return [*cells, f"{median(torus_alone(system, seed) for seed in seeds):.3f}"]
 
 
 if __name__ == "__main__":
@@ -41,12 +57,6 @@ if __name__ == "__main__":
     torch.set_num_threads(1)
     logging.disable(logging.INFO)
     warnings.filterwarnings("ignore", module="lightning")
-    print("| System | Plain | Regularised | Torus alone | Seeds won | Time over plain |")
-    print("|---|---|---|---|---|---|")
+    print(f"| System | Plain | {' | '.join(VARIANTS)} | Torus alone |\n" + "|---" * 6 + "|")
     for name, system in SYSTEMS.items():
-        runs = [run(system, seed) for seed in seeds]
-        plain, ours, alone, cost = map(median, zip(*runs, strict=True))
-        won = f"{sum(row[1] < row[0] for row in runs)} of {len(runs)}"
-        print(
-            f"| {name} | {plain:.3f} | {ours:.3f} | {alone:.3f} | {won} | {cost:.2f} |", flush=True
-        )
+        print(f"| {name} | {' | '.join(row(system, seeds))} |", flush=True)

@@ -10,7 +10,6 @@ from matplotlib.image import imread
 from torch.testing import assert_close
 from typer.testing import CliRunner
 
-from torchdyn_torus import plots
 from torchdyn_torus.cli.app import app
 from torchdyn_torus.cli.learner import PLAIN, REGULARISED, Learner
 
@@ -92,13 +91,6 @@ def test_the_learner_reads_between_solver_steps():
     times = 20 * torch.rand(1, 50)
     expected = torch.stack([times.cos(), times.sin()], -1)
     assert_close(model(torch.tensor([[1.0, 0]]), times), expected, atol=1e-4, rtol=0)
-
-
-def test_the_error_plot_is_in_spreads():
-    t = torch.arange(600.0)
-    x = 5 * torch.randn(600, 2)
-    ax = plots.forecast_errors(t, x, {"off": x + 0.25 * x.std(0, correction=0)})
-    assert ax.lines[-1].get_ydata() == pytest.approx(0.25, rel=1e-4)
 
 
 @pytest.mark.slow

@@ -9,14 +9,23 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from .errors import NoTorusError, NoTorusWarning, ProjectionWarning
     from .plugins.laplacian import LaplacianCorrection
+    from .plugins.monitor import NormalFrameMonitor
     from .plugins.regularizer import TorusRegularizer
     from .torus.fitting.fit import TorusFit, fit_torus
+    from .torus.loss import TorusLoss
     from .torus.projecting.projection import Projection, project
     from .torus.series import Torus
+    from .torus.stability.newton import find_torus
+    from .torus.stability.normal import NormalFrame, normal_frame
     from .waves.laplacian import apply_laplacian
     from .waves.wfb import WFB
 
 _HOMES = {
+    "NormalFrame": ".torus.stability.normal",
+    "normal_frame": ".torus.stability.normal",
+    "find_torus": ".torus.stability.newton",
+    "TorusLoss": ".torus.loss",
+    "NormalFrameMonitor": ".plugins.monitor",
     "LaplacianCorrection": ".plugins.laplacian",
     "WFB": ".waves.wfb",
     "apply_laplacian": ".waves.laplacian",
@@ -36,13 +45,18 @@ __all__ = [
     "LaplacianCorrection",
     "NoTorusError",
     "NoTorusWarning",
+    "NormalFrame",
+    "NormalFrameMonitor",
     "Projection",
     "ProjectionWarning",
     "Torus",
     "TorusFit",
+    "TorusLoss",
     "TorusRegularizer",
     "apply_laplacian",
+    "find_torus",
     "fit_torus",
+    "normal_frame",
     "project",
 ]
 

@@ -53,7 +53,7 @@ class Field:
             weight.copy_(weights[name])
 
     @contextmanager
-    def borrowed(self) -> Iterator[None]:
+    def borrowed(self, *, grad: bool = False) -> Iterator[None]:
         """Run the field in evaluation mode and full precision, and leave no trace on it."""
         modules = list(self.module.modules())
         traces = [
@@ -68,7 +68,7 @@ class Field:
                     vars(module)["tallying"] = False
             with (
                 torch.inference_mode(False),
-                torch.no_grad(),
+                torch.set_grad_enabled(grad),
                 torch.autocast(self.device.type, enabled=False),
                 torch.random.fork_rng(devices, device_type=self.device.type if devices else "cuda"),
             ):
@@ -76,6 +76,33 @@ class Field:
         finally:
             for module, trace in zip(modules, traces, strict=True):
                 vars(module).update(trace)
+
+    @contextmanager
+    def precise(self, examples: Tensor) -> Iterator["Precise"]:
+        """The field on float64 CPU copies of its tensors, once it is checked at these states."""
+        stores: list[dict[str, Any]] = [
+            store
+            for module in self.module.modules()
+            for store in (module._parameters, module._buffers, vars(module))
+        ]
+        originals = [{k: v for k, v in store.items() if isinstance(v, Tensor)} for store in stores]
+        with self.borrowed():
+            try:
+                for store, tensors in zip(stores, originals, strict=True):
+                    store.update({name: _precise_copy(value) for name, value in tensors.items()})
+                copy = Field(self.function)
+                try:
+                    copy.check(examples)
+                except ValueError as error:
+                    if error.__cause__ is None or self.module is self.function:
+                        raise
+                    # A function may close over float32 tensors, which cannot be copied.
+                    copy.dtype = torch.float32
+                    copy.check(examples)
+                yield Precise(copy)
+            finally:
+                for store, tensors in zip(stores, originals, strict=True):
+                    store.update(tensors)
 
     def check(self, states: Tensor) -> None:
         """Raise unless the field maps each of these states to a velocity that it alone decides."""
@@ -86,7 +113,7 @@ class Field:
             "encoder or augmentation."
         )
         try:
-            values = self(states)
+            values = self(states).detach()
         except (RuntimeError, IndexError) as error:
             raise ValueError(f"The field fails on the torus's states: {error}. {remedy}") from error
         if values.shape != states.shape:
@@ -111,6 +138,44 @@ class Field:
         if self._time_at is None:
             return (x,)
         return (t, x) if self._time_at == 0 else (x, t)
+
+
+class Precise:
+    """A field that takes and gives float64, inside `Field.precise`."""
+
+    def __init__(self, field: Field) -> None:
+        self.field = field
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.field(x.to(self.field.dtype)).detach().double()
+
+    def jacobian(self, x: Tensor) -> Tensor:
+        parts = x.to(self.field.dtype).split(2**13)
+        return torch.cat([linearised(self.field, part)[1] for part in parts]).double()
+
+
+@torch.enable_grad()
+def linearised(field: Field, x: Tensor, *, graph: bool = False) -> tuple[Tensor, Tensor]:
+    """f(x) and Df(x), (batch, state, state). With `graph` both can be differentiated."""
+    x = x if x.requires_grad else x.detach().requires_grad_()
+    values = field(x)
+    # The added zero makes a constant field depend on x too.
+    rows = [
+        torch.autograd.grad(total, x, retain_graph=True, create_graph=graph)[0]
+        for total in (values + 0 * x).sum(0)
+    ]
+    return values, torch.stack(rows, 1)
+
+
+def _precise_copy(value: Tensor) -> Tensor:
+    value = value.detach().to("cpu", copy=True)
+    return (
+        value.to(torch.cdouble)
+        if value.is_complex()
+        else value.double()
+        if value.is_floating_point()
+        else value
+    )
 
 
 def runge_kutta(field: Callable[[Tensor], Tensor], x: Tensor, step: float, count: int) -> Tensor:

@@ -1,6 +1,6 @@
 """What the callbacks rely on in Lightning and torchdyn. tests/test_host.py checks each fact."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -68,15 +68,45 @@ def gradient_scale(trainer: Trainer, optimizer: torch.optim.Optimizer) -> float 
     return scaler.get_scale() if getattr(optimizer, "_step_supports_amp_scaling", False) else 1.0
 
 
-def is_last_step(trainer: Trainer) -> bool:
-    """Whether training is known to end with the step that was just taken."""
+def backward_scale(trainer: Trainer) -> float:
+    """What Lightning multiplies a loss by before `backward`."""
+    scaler = getattr(trainer.precision_plugin, "scaler", None)
+    return (1.0 if scaler is None else scaler.get_scale()) / trainer.accumulate_grad_batches
+
+
+def reaches(loss: Tensor, weights: Sequence[Tensor]) -> bool:
+    """Whether `loss.backward()` would give any of these weights a gradient."""
+    wanted, pending, seen = set(map(id, weights)), [loss.grad_fn], set()
+    while pending:
+        node = pending.pop()
+        if node is not None and node not in seen:
+            if id(getattr(node, "variable", None)) in wanted:
+                return True
+            seen.add(node)
+            pending += [parent for parent, _ in node.next_functions]
+    return False
+
+
+def is_last_step(trainer: Trainer, ahead: int = 0) -> bool:
+    """Whether training is known to end with this batch, once it has taken `ahead` more steps."""
     last_epoch = trainer.current_epoch + 1 == trainer.max_epochs and trainer.is_last_batch
-    return last_epoch or trainer.global_step == trainer.max_steps
+    return last_epoch or trainer.global_step + ahead == trainer.max_steps
 
 
-def is_watched(trainer: Any, keys: tuple[str, ...]) -> bool:
-    """Whether early stopping or a checkpoint callback depends on one of these metrics."""
-    return any(getattr(callback, "monitor", None) in keys for callback in trainer.callbacks)
+def watchers(trainer: Any, keys: tuple[str, ...]) -> list[Any]:
+    """The early-stopping and checkpoint callbacks that depend on one of these metrics."""
+    return [other for other in trainer.callbacks if getattr(other, "monitor", None) in keys]
+
+
+def is_check_due(trainer: Trainer, keys: tuple[str, ...]) -> bool:
+    """Whether a watcher may read these metrics before the next batch, other than at validation."""
+    for watcher in watchers(trainer, keys):
+        every = getattr(watcher, "_every_n_train_steps", 0)
+        if (every and trainer.global_step % every == 0) or getattr(
+            watcher, "_train_time_interval", None
+        ):
+            return True
+    return trainer.is_last_batch or trainer.should_stop or is_last_step(trainer)
 
 
 def log(trainer: Trainer, metrics: dict[str, float]) -> None:

@@ -1,7 +1,8 @@
 """`TorusRegularizer`: the callback that keeps a NeuralODE in phase."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -21,6 +22,7 @@ from ..torus.projecting.projection import (
 from ..torus.series import Torus
 from ..torus.suitability import check_suitable, tube_radius
 from . import host
+from .loss_term import LossTerm
 from .shadow import Shadow, Weights
 
 # The version of `state_dict`'s format.
@@ -48,6 +50,10 @@ class TorusRegularizer(host.Callback):
         every: For how many steps validation and checkpoints may reuse one projection. By default
             200, or a quarter of the steps so far if that is more. The last step is always
             projected afresh.
+        loss: Options of a `TorusLoss` to add to each step, with its `weight` (1) and the
+            `learning_rate` (1e-3) of what it learns. `{}` takes the defaults. The optimiser then
+            no longer trains as it would without the callback.
+        project: Whether to project. Turn it off only to use `loss` alone.
         dim, frequencies, sigma, shared_clock: See `fit_torus`.
         rate, radius, step, tolerance, max_steps: See `project`. The radius grows with the
             data's noise, and `step` is that of the first training batch under an "rk4" solver.
@@ -66,6 +72,8 @@ class TorusRegularizer(host.Callback):
         torus: Torus | None = None,
         field: str | nn.Module | None = None,
         every: int | None = None,
+        loss: Mapping[str, Any] | None = None,
+        project: bool = True,
         dim: int | None = None,
         frequencies: Sequence[float] | Tensor | None = None,
         sigma: Any = None,
@@ -83,10 +91,13 @@ class TorusRegularizer(host.Callback):
             )
         if every is not None and every < 1:
             raise ValueError(f"every is {every}. Pass a positive number of steps, or leave it out.")
+        if loss is None and not project:
+            raise ValueError("With project=False the callback needs a loss. Pass loss={} too.")
         self.fit: TorusFit | None = None
         self.torus: Torus | None = None
         self.projection: Projection | None = None
-        self._choice, self._every = field, every
+        self._choice, self._every, self._projects = field, every, project
+        self._term: LossTerm | None = None
         self._options = Options(rate, radius, step, tolerance, max_steps)
         self._projector: Projector | None = None
         self._reason: str | None = None
@@ -103,6 +114,8 @@ class TorusRegularizer(host.Callback):
                 self._projector, self.torus = Projector(torus, self._options), torus
         except NoTorusError as error:
             self._reason = str(error)
+        if loss is not None and self.torus is not None:
+            self._term = LossTerm(self.torus, loss)
 
         self._shadow: Shadow | None = None
         self._node: nn.Module = nn.Module()
@@ -116,6 +129,23 @@ class TorusRegularizer(host.Callback):
     def state_key(self) -> str:
         name = self._choice if isinstance(self._choice, str) else None
         return self._generate_state_key(field=name)
+
+    def acts_on(self, node: nn.Module) -> bool:
+        """Whether this NeuralODE or field is the one that the callback constrains."""
+        ours = Field(self._node).weights.values()
+        return not set(map(id, ours)).isdisjoint(map(id, Field(node).weights.values()))
+
+    @contextmanager
+    def showing(self, trainer: host.Trainer) -> Iterator[None]:
+        """Have the model hold the weights that a checkpoint would get now."""
+        shown = self._shadow is None or self._shadow.hidden is not None
+        if not shown:
+            self._show(trainer)
+        try:
+            yield
+        finally:
+            if not shown:
+                self._hide()
 
     def setup(self, trainer: host.Trainer, pl_module: nn.Module, stage: str) -> None:
         self._resumed, self._training = {}, False
@@ -141,22 +171,27 @@ class TorusRegularizer(host.Callback):
             self._shadow.write(self._resumed["live"])
             self._projected_at = self._resumed["projected_at"]
             self._step = self._step or self._resumed["step"]
+        if self._term is not None and self._resumed.get("term"):
+            self._term.load_state_dict(self._resumed["term"], trainer.global_step)
         if self._step is None:
             self._recorder = host.StepRecorder(self._node)
 
     def on_train_batch_end(self, trainer: host.Trainer, *_: Any) -> None:
         self._note_step()
-        if self._training and host.is_watched(trainer, METRICS):
+        if self._term is not None:
+            self._term.step(trainer)
+        if self._training and host.watchers(trainer, METRICS):
             self._refresh(trainer, host.is_last_step(trainer))
+
+    def on_before_backward(self, trainer: host.Trainer, pl_module: nn.Module, loss: Tensor) -> None:
+        if self._term is not None:
+            self._term.add_gradient(trainer, self._node, loss)
 
     def on_validation_start(self, trainer: host.Trainer, pl_module: nn.Module) -> None:
-        if self._training and self._shadow is not None:
-            self._refresh(trainer, host.is_last_step(trainer))
-            self._shadow.show()
+        self._show(trainer)
 
     def on_validation_end(self, trainer: host.Trainer, pl_module: nn.Module) -> None:
-        if self._training and self._shadow is not None:
-            self._shadow.hide()
+        self._hide()
 
     def on_train_end(self, trainer: host.Trainer, pl_module: nn.Module) -> None:
         if self._training and self._shadow is not None:
@@ -172,24 +207,36 @@ class TorusRegularizer(host.Callback):
         if isinstance(exception, KeyboardInterrupt):
             self.on_train_end(trainer, pl_module)
         else:
-            self.on_validation_end(trainer, pl_module)
+            self._hide()
 
     def state_dict(self) -> dict[str, Any]:
         """The live weights, which a resumed run trains on from. The checkpoint's are projected."""
         shadow = self._shadow
-        if shadow is None or not (self._training or shadow.holds(shadow.projected)):
+        if shadow is None or not (
+            self._training or shadow.hidden is None or shadow.holds(shadow.projected)
+        ):
             return {}
         return {
             "format": FORMAT,
             "live": shadow.hidden or shadow.read(),
             "projected_at": self._projected_at,
             "step": self._step,
+            "term": self._term and self._term.state_dict(),
         }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if state_dict["format"] > FORMAT:
             raise ValueError("This checkpoint is from a later torchdyn-torus. Upgrade the package.")
         self._resumed = state_dict
+
+    def _show(self, trainer: host.Trainer) -> None:
+        if self._training and self._shadow is not None and self._shadow.hidden is None:
+            self._refresh(trainer, host.is_last_step(trainer))
+            self._shadow.show()
+
+    def _hide(self) -> None:
+        if self._training and self._shadow is not None:
+            self._shadow.hide()
 
     def _note_step(self) -> None:
         if self._recorder is not None:
@@ -206,12 +253,16 @@ class TorusRegularizer(host.Callback):
         shadow, projector, step = self._shadow, self._projector, trainer.global_step
         assert shadow is not None
         assert projector is not None
-        if exact and shadow.holds(shadow.source):
+        if self._term is not None and self._term.learns_torus:
+            self.torus = self._term.loss.torus
+        if not self._projects or (exact and shadow.holds(shadow.source)):
             return
         if not exact and self._projected_at is not None:
             every = self._every or max(EVERY, EVERY_SHARE * self._projected_at)
             if step - self._projected_at < every:
                 return
+        if self.torus is not None and self._term is not None and self._term.learns_torus:
+            projector = Projector(self.torus, projector.options, projector.held)
         live = shadow.read()
         self.projection = result = projector(Field(self._node), self._step)
         shadow.projected = shadow.read() if result.succeeded else None

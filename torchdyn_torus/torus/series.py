@@ -8,7 +8,7 @@ import torch
 from scipy.spatial import KDTree
 from torch import Tensor, nn
 
-from . import fourier
+from . import fourier, spectral
 
 MAX_DIM = 3
 # Past this many modes one evaluation of a batch takes gigabytes.
@@ -87,17 +87,10 @@ class Torus(nn.Module):
         size = 16
         while size**dim <= MAX_GRID:
             values = torch.as_tensor(embedding(fourier.grid([size] * dim))).double()
-            spectrum = torch.fft.fftn(
-                values.unflatten(0, [size] * dim), dim=tuple(range(dim)), norm="forward"
-            )
-            wavevectors = fourier.box([size // 2 - 1] * dim)
-            waves = 2 * spectrum[tuple(wavevectors.T)]
-            kept = (waves.abs() > floor).any(1)
-            if kept.sum() > MAX_MODES:
+            wavevectors, rows = spectral.series(values.unflatten(0, [size] * dim), dim, floor)
+            if len(wavevectors) > MAX_MODES:
                 break
-            rows = torch.stack([waves.real, -waves.imag], 1)[kept].flatten(0, 1)
-            rows = torch.cat([values.mean(0, keepdim=True), rows])
-            torus = cls.from_series(frequencies, wavevectors[kept], rows)
+            torus = cls.from_series(frequencies, wavevectors, rows)
             # The dropped modes add up, so the whole is allowed more than each.
             if ((torus(probes) - expected).abs() <= 100 * floor).all():
                 return torus

@@ -114,6 +114,7 @@ class Fused(torch.autograd.Function):
         cosine, sine, amplitude, counts, states, z, clock, *waves = ctx.saved_tensors
         layer = Waves(*waves)
         tally = counts.detach().clone() if ctx.needs_input_grad[2] else None
+        by_clock: Tensor | None = None
         if upstream is None:
             return None, None, tally, None, *[None] * len(waves)
         if (
@@ -129,7 +130,6 @@ class Fused(torch.autograd.Function):
         # The gradient in φ is −A times this, and A is applied after each sum over the positions.
         torch.mul(upstream, sine, out=scratch)
         by_timing = (clock @ scratch).mul_(amplitude).unbind()
-        by_clock = None
         if ctx.needs_input_grad[1]:
             timing = layer.timing * amplitude
             by_clock = timing @ scratch.T

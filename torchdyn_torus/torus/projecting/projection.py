@@ -84,10 +84,11 @@ class Options:
     step: float | None = None
     tolerance: float = TOLERANCE
     max_steps: int = MAX_STEPS
+    lock: bool = True
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
-            if value is not None and not 0 < value < math.inf:
+            if name != "lock" and value is not None and not 0 < value < math.inf:
                 raise ValueError(f"{name} is {value}. Pass a positive number, or leave it out.")
 
 
@@ -139,7 +140,7 @@ class Projector:
         before = descent.residual()
         measure = partial(follow, field, self.torus, self.tube, step)
         steps, orbits = self._descend(descent, measure, before)
-        orbits = self._lock(descent, measure, orbits)
+        orbits = self._lock(descent, measure, orbits) if self.options.lock else orbits
         drift = self._relative(orbits)
         result = Projection(
             None, before, descent.residual(), drift, orbits.distance, self.tube.rate, steps
@@ -193,7 +194,7 @@ class Projector:
         remedy = "Use a wider or deeper network, on data whose channels and times are of size 1"
         if not result.distance <= MAX_DISTANCE * self.radius:
             return f"its orbits settle {result.distance:.2g} of the spread off the torus. {remedy}"
-        if not result.frequency_drift <= MAX_DRIFT:
+        if self.options.lock and not result.frequency_drift <= MAX_DRIFT:
             return f"its frequencies stay off by {result.frequency_drift:.2%}. {remedy}"
         return None
 
@@ -208,6 +209,7 @@ def project(
     tolerance: float = TOLERANCE,
     max_steps: int = MAX_STEPS,
     keep: Tensor | None = None,
+    lock: bool = True,
 ) -> Projection:
     """Move a field's weights in place until the torus is invariant, attracting and on frequency.
 
@@ -229,11 +231,12 @@ def project(
         max_steps: The most Gauss–Newton steps to take.
         keep: States (..., state) at which the field should stay as it is, such as the training
             data. Those in or near the tube are ignored.
+        lock: Whether to end with the frequency lock.
 
     Raises:
         NoTorusError: If the torus meets itself, so that no field on this state can hold it.
     """
-    projector = Projector(torus, Options(rate, radius, step, tolerance, max_steps), keep)
+    projector = Projector(torus, Options(rate, radius, step, tolerance, max_steps, lock), keep)
     adapted = Field(field)
     projector.check(adapted)
     result = projector(adapted, step)

@@ -1,0 +1,161 @@
+"""`find_torus`: Newton's method for f(K) = DK ω."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...errors import NoTorusError
+from ...fields import Field, Precise
+from .. import spectral
+from ..series import Torus
+from .collocation import KEPT, MAX_POINTS, Collocation, size_of
+from .flowlines import Solver
+from .guess import guesses
+
+TOLERANCE = 1e-9
+MAX_STEPS = 60
+# Shares of a Newton step that are tried, and the share of the residual that counts as progress.
+LENGTHS = (1, 0.5, 0.25, 0.1)
+PROGRESS = 0.95
+# Small divisors k·ω are damped at this share of the residual times the highest frequency.
+DAMPING = 0.3
+# Short of the tolerance, a torus still counts if its residual is under the first figure; or under
+# the second, if most of it lies in modes that the grid cannot hold, as with a ReLU field.
+NEARLY = 1e-4
+ROUGH = 0.03
+# Newton's method has left the torus that it was given when the spread changes by this factor.
+STRAYED = 5.0
+
+
+@dataclass(frozen=True)
+class Effort:
+    """How hard to try: the residual to reach, the grid's points, and the orbits to guess from."""
+
+    tolerance: float = TOLERANCE
+    points: int = MAX_POINTS
+    rounds: int = 4
+    directions: tuple[int, ...] = (1, -1)
+
+
+def find_torus(field: Any, start: Torus | Tensor, *, tolerance: float = TOLERANCE) -> Torus:
+    """An invariant cycle or torus of an autonomous field, with the field's own frequencies.
+
+    It may attract, repel or do both. The work is done in float64 on the CPU, on copies of any
+    weights, and modes are added on each axis as they are needed.
+
+    Args:
+        field: A `NeuralODE`, a module or a function, of `x` or of `(t, x)`, on (batch, state).
+        start: A torus near the one sought, or one state. From a state the orbit is followed
+            forwards, and failing that backwards, for a bounded number of steps.
+        tolerance: The size of f(K) − DK ω to reach, as a share of the speed. A field that is not
+            smooth stops short of it, which `normal_frame` then shows in its `error`.
+
+    Raises:
+        NoTorusError: If there is none to be found from this start. The message gives the reason.
+    """
+    if not tolerance > 0:
+        raise ValueError(f"tolerance is {tolerance}. Pass a positive number.")
+    if not isinstance(start, Torus):
+        start = torch.as_tensor(start, dtype=torch.float64).squeeze()
+        if start.ndim != 1 or not start.isfinite().all():
+            raise ValueError(
+                f"start has shape {tuple(start.shape)}. Pass a Torus, or one finite state of at "
+                "least two channels."
+            )
+    with Field(field).precise(example_of(start)) as precise:
+        return search(precise, start, Effort(tolerance))
+
+
+def example_of(start: Torus | Tensor) -> Tensor:
+    """A few states to try a field on."""
+    if isinstance(start, Torus):
+        return start(torch.arange(4.0).double()[:, None].expand(-1, start.dim)).detach()
+    return start.detach().double() * torch.tensor([[1.0], [1.01]], device=start.device)
+
+
+def search(field: Precise, start: Torus | Tensor, effort: Effort) -> Torus:
+    if isinstance(start, Torus):
+        return _solve(field, start, effort)
+    reasons = {}
+    for sign in effort.directions:
+        for guess in guesses(field, start, sign, effort.rounds):
+            if isinstance(guess, str):
+                reasons[sign] = f"No invariant torus was found from this state: {guess}."
+                continue
+            try:
+                return _solve(field, guess, effort)
+            except NoTorusError as error:
+                reasons[sign] = str(error)
+    raise NoTorusError(reasons[effort.directions[0]])
+
+
+def _solve(field: Precise, start: Torus, effort: Effort) -> Torus:
+    grid = Collocation.on(field, start, effort.points)
+    first = _spread(grid)
+    for _ in range(MAX_STEPS):
+        if not grid.residual > effort.tolerance:
+            break
+        tails = spectral.tails(grid.defect, grid.dim, KEPT)
+        unresolved = float(tails.max()) > 0.3 * size_of(grid.defect)
+        moved = grid.refined(tails, effort.points) if unresolved else None
+        moved = moved or _improved(grid)
+        if moved is None and not unresolved and grid.residual < ROUGH:
+            # A stall may come from aliasing in the linear equation, and not in R itself.
+            finer = grid.refined(tails, effort.points)
+            moved = finer and _improved(finer)
+        if moved is None:
+            break
+        grid = moved
+        if not 1 / STRAYED < _spread(grid) / first < STRAYED:
+            fate = "shrinks to a point" if _spread(grid) < first else "grows without bound"
+            raise NoTorusError(f"The field has no invariant torus near this one: it {fate}.")
+    _check(grid, effort.tolerance)
+    floor = max(grid.residual, effort.tolerance) * 1e-4
+    wavevectors, coefficients = spectral.series(grid.states, grid.dim, floor)
+    signs = grid.frequencies.sign().long()
+    return Torus.from_series(grid.frequencies.abs(), wavevectors * signs, coefficients @ grid.axes)
+
+
+def _improved(grid: Collocation) -> Collocation | None:
+    """The grid after a Newton step, shortened as need be, or None if no step helps."""
+    if not grid.normal_flow.isfinite().all():
+        return None
+    # ΔK = DK ξ + v. The normal part v has an equation of its own, and then ξ̇ + Δω = q.
+    defect = grid.defect[..., None]
+    normal = Solver(grid.normal_flow, grid.frequencies)(grid.projectors @ defect)
+    normal = grid.projectors @ normal
+    q = (grid.duals @ (defect + (grid.jacobians + grid.swing.mT) @ normal))[..., 0]
+    rates = spectral.wavenumbers(grid.sizes) @ grid.frequencies
+    damping = DAMPING * grid.residual * float(grid.frequencies.abs().max())
+    tangential = spectral.filtered(q, -1j * rates / (rates**2 + damping**2))
+    change = (grid.tangents @ tangential[..., None] + normal)[..., 0]
+    inner = ~spectral.beyond(grid.sizes, KEPT).any(0)
+    for length in LENGTHS:
+        trial = replace(
+            grid,
+            states=spectral.filtered(grid.states + length * change, inner),
+            frequencies=grid.frequencies + length * q.flatten(0, -2).mean(0),
+        )
+        if size_of(trial.defect) < PROGRESS * size_of(grid.defect):
+            return trial
+    return None
+
+
+def _check(grid: Collocation, tolerance: float) -> None:
+    if not math.isfinite(grid.residual):
+        raise NoTorusError("The field returns NaN or infinity near this torus.")
+    rough = float(spectral.tails(grid.defect, grid.dim, KEPT / 2).norm()) > 0.7 * size_of(
+        grid.defect
+    )
+    if grid.residual > max(tolerance, ROUGH if rough else NEARLY):
+        raise NoTorusError(
+            f"The field has no invariant torus near this one: Newton's method stalls at a residual "
+            f"of {grid.residual:.2g}. The torus may have broken up, or locked its phases."
+        )
+
+
+def _spread(grid: Collocation) -> float:
+    return float(grid.states.flatten(0, -2).var(0).sum().sqrt())
