@@ -24,7 +24,7 @@ MAX_STEPS = 600
 # The residual is measured after each round of steps. The descent has stalled when a round leaves
 # this share of it.
 ROUND = 50
-STALLED = 0.8
+STALLED = 0.9
 # The most states that `keep` contributes.
 MAX_HELD = 20_000
 # Rounds of the frequency lock, and the relative drift at which it is done.
