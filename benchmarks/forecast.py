@@ -39,10 +39,12 @@ def torus_alone(system: System, seed: int) -> float:
 
 
 def row(system: System, seeds: range) -> list[str]:
-    plain = [train(system, seed, None) for seed in seeds]
+    # A seed's runs follow one another, so that a drift in the machine's speed cancels.
+    ways = (None, *VARIANTS.values())
+    plain, *variants = zip(*([train(system, s, way) for way in ways] for s in seeds), strict=True)
     cells = [f"{median(error for error, _ in plain):.3f}"]
-    for options in VARIANTS.values():
-        pairs = [(train(system, seed, options), plain[seed]) for seed in seeds]
+    for runs in variants:
+        pairs = list(zip(runs, plain, strict=True))
         error = median(ours[0] for ours, _ in pairs)
         cost = median(ours[1] / theirs[1] for ours, theirs in pairs)
         lost = sum(ours[0] > theirs[0] for ours, theirs in pairs)

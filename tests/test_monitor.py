@@ -76,6 +76,12 @@ def test_a_checkpoint_within_an_epoch_sees_a_fresh_value(tmp_path):
     assert float(saver.best_model_score) == pytest.approx(-1, abs=1e-3)
 
 
+def test_it_measures_no_more_often_than_a_watcher_checks(tmp_path):
+    monitor = NormalFrameMonitor(every=100)
+    fade(monitor, ModelCheckpoint(tmp_path, monitor="torus/found", every_n_epochs=2), rate=1.5)
+    assert [report.step for report in monitor.history] == [2, 4]
+
+
 def test_it_only_looks():
     def train(*callbacks):
         net = nn.Sequential(nn.BatchNorm1d(2), nn.Dropout(0.1), network(2, 16))

@@ -29,8 +29,22 @@ def read(tmp_path):
         "# t    x     y\n  0    1.5   -2\n  0.5  2.25  NaN\n  1    3     .4\n",
         '"t","x","y"\n"1","3","0.4"\n"0.5","2.25","NA"\n"0","1.5","-2"\n',
         CLEAN.replace("\n", ",\n"),
+        CLEAN.replace("y\n", "y\ns,m,m\n").replace("-2", "−2"),
+        "x,t,y\n1.5,0,-2\n2.25,0.5,\n3,1,0.4\n",
     ],
-    ids=["clean", "Windows", "spaced", "tabs", "German", "titled", "aligned", "quoted", "trailing"],
+    ids=[
+        "clean",
+        "Windows",
+        "spaced",
+        "tabs",
+        "German",
+        "titled",
+        "aligned",
+        "quoted",
+        "trailing",
+        "units",
+        "time second",
+    ],
 )
 def test_tables_as_people_save_them(read, text):
     table = read(text)
@@ -58,6 +72,8 @@ def test_dates_become_days(read, text):
         ("", {}, "no row of numbers"),
         ("t x err\n1 2 3\n", {}, "--sigma"),
         (CLEAN + "2,oops,1\n", {}, "Line 5 has 'oops'"),
+        ("t,x\n1,oops\n2,3\n", {}, "Line 2 has 'oops'"),
+        (CLEAN + "#DIV/0!,1,1\n", {}, "Line 5 has '#DIV"),
         (CLEAN + "2,inf,1\n", {}, "Line 5 has 'inf'"),
         (CLEAN + "2,1,1,1\n", {}, "Line 5 of"),
         (CLEAN + ",1,1\n", {}, "Line 5 has values but no time"),

@@ -71,7 +71,7 @@ def torus(
 
 
 def spectrum(torus: Torus, ax: Axes | None = None) -> Axes:
-    """Each mode's amplitude at its frequency |k·ω|, with the strongest labelled by k."""
+    """Each mode's amplitude at its frequency k·ω, with the strongest labelled by k."""
     ax = ax or plt.gca()
     rates = (torus.wavevectors.to(torus.frequencies) @ torus.frequencies).abs().cpu().numpy()
     sizes = fourier.pairs(torus.coefficients / torus.scale).norm(dim=(1, 2)).detach().cpu().numpy()
@@ -109,7 +109,7 @@ def exponents(history: Sequence[Report], ax: Axes | None = None) -> Axes:
 
 
 def wave_parameters(layer: WFB, ax: Axes | None = None) -> Axes:
-    """Each channel at its k and ω, with an area that follows |A| and a colour that shows θ."""
+    """Each channel at its k and ω, with an area that follows A and a colour that shows θ."""
     from .waves.inspection import parameters
 
     ax, table = ax or plt.gca(), parameters(layer)

@@ -47,7 +47,10 @@ def fit(
     file: Annotated[Path, typer.Argument(help="A table with a time column and state columns.")],
     time: Annotated[
         str | None,
-        typer.Option(help="The time column, by name or number from 1.", show_default="the first"),
+        typer.Option(
+            help="The time column, by name or number from 1.",
+            show_default="time, t or date, else the first",
+        ),
     ] = None,
     columns: Annotated[
         str | None,

@@ -19,6 +19,9 @@ NUMBER = r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?"
 DATE = r"\d{1,4}[-/.]\d\d?[-/.]\d{1,4}([T ].*)?|\d\d?:\d\d.*"
 # Whole numbers of these lengths are dates, if every one of them reads as a date.
 STAMPS = {8: "%Y%m%d", 10: "%Y%m%d%H", 12: "%Y%m%d%H%M", 14: "%Y%m%d%H%M%S"}
+# A comment, and not a spreadsheet's error value such as #N/A or #DIV/0!.
+COMMENT = r"\s*#(?!N/A|[A-Z/0]+[!?])"
+TIME_NAMES = ("time", "t", "date", "datetime", "timestamp")
 ERROR_NAME = r"(?i)(^|[\W_])(e|err|errors?|sig|sigma|sd|std|stdev|unc|uncertainty)($|[\W_])|err$"
 
 
@@ -37,7 +40,8 @@ def read_table(path: Path, time: str | None, columns: str | None, sigma: str | N
     """The chosen columns, each given by name in any case or by number from 1."""
     cells = _cells(path)
     labels = list(cells.columns)
-    clock, *extra = _chosen(time or "1", labels, "--time")
+    named = (label for label in labels if label.casefold() in TIME_NAMES)
+    clock, *extra = _chosen(time or next(named, "1"), labels, "--time")
     sigmas = _chosen(sigma, labels, "--sigma") if sigma else []
     others = [place for place in range(len(labels)) if place not in (clock, *sigmas)]
     states = _chosen(columns, labels, "--columns") if columns else others
@@ -71,19 +75,17 @@ def _cells(path: Path) -> pd.DataFrame:
     if path.stat().st_size > MAX_BYTES:
         raise ValueError(f"{path.name} is over {MAX_BYTES // 10**6} MB. Pass a part of it.")
     try:
-        lines = path.read_text(encoding="utf-8-sig").splitlines()
+        lines = path.read_text(encoding="utf-8-sig").replace("−", "-").splitlines()
     except UnicodeDecodeError:
         raise ValueError(f"{path.name} is not UTF-8 text. Save it as CSV in UTF-8.") from None
     start, separator = _first_row(lines, path)
     body = {
         number: line
         for number, line in enumerate(lines[start:], start + 1)
-        if line.strip(" \t,;") and not line.lstrip().startswith("#")
+        if line.strip(" \t,;") and not re.match(COMMENT, line)
     }
     width = len(_split(lines[start], separator))
-    above = [line.lstrip("# ") for line in lines[:start] if line.strip(" \t,;")]
-    titles = (_split(line, separator) for line in reversed(above[-1:]))
-    names = next((title for title in titles if len(title) == width), [""] * width)
+    names = _names(lines[:start], separator, width)
     text = io.StringIO("\n".join(body.values()))
     try:
         cells = pd.read_csv(
@@ -107,6 +109,20 @@ def _cells(path: Path) -> pd.DataFrame:
     return cells if separator == "," else _decimal_points(cells, separator)
 
 
+def _names(above: list[str], separator: str, width: int) -> list[str]:
+    """The cells of the header, which a row of units may follow."""
+    *_, upper, lower = ["", "", *(line for line in above if line.strip(" \t,;"))]
+    names, higher = _split(lower.lstrip("# "), separator), _split(upper, separator)
+    if len(names) != width:
+        return [""] * width
+    is_header = len(higher) == width and all(higher) and not re.match(COMMENT, upper)
+    return higher if is_header else names
+
+
+def _is_value(cell: str) -> bool:
+    return bool(re.fullmatch(f"{NUMBER}|{DATE}", cell))
+
+
 def _split(line: str, separator: str) -> list[str]:
     delimiter = " " if separator == r"\s+" else separator
     line = " ".join(line.split()) if delimiter == " " else line
@@ -116,10 +132,17 @@ def _split(line: str, separator: str) -> list[str]:
 def _first_row(lines: list[str], path: Path) -> tuple[int, str]:
     """Where the first row that is mostly numbers or dates lies, and what separates its cells."""
     for number, line in enumerate(lines[:MAX_PREAMBLE]):
-        for separator in () if line.lstrip().startswith("#") else SEPARATORS:
+        for separator in () if re.match(COMMENT, line) else SEPARATORS:
             cells = [cell for cell in _split(line, separator) if cell.lower() not in MISSING]
-            values = sum(bool(re.fullmatch(f"{NUMBER}|{DATE}", cell)) for cell in cells)
+            values = sum(map(_is_value, cells))
             if values >= 2 and 2 * values > len(cells):
+                # Rows just above it with a time or a value are data too, however damaged.
+                width = len(_split(line, separator))
+                while number and not re.match(COMMENT, lines[number - 1]):
+                    above = _split(lines[number - 1], separator)
+                    if len(above) != width or not any(map(_is_value, above)):
+                        break
+                    number -= 1
                 return number, separator
     raise ValueError(
         f"{path.name} has no row of numbers. It needs a time and at least one value on each line, "

@@ -100,13 +100,19 @@ def watchers(trainer: Any, keys: tuple[str, ...]) -> list[Any]:
 
 def is_check_due(trainer: Trainer, keys: tuple[str, ...]) -> bool:
     """Whether a watcher may read these metrics before the next batch, other than at validation."""
+    epoch_ends = trainer.is_last_batch or trainer.should_stop or is_last_step(trainer)
     for watcher in watchers(trainer, keys):
-        every = getattr(watcher, "_every_n_train_steps", 0)
-        if (every and trainer.global_step % every == 0) or getattr(
-            watcher, "_train_time_interval", None
-        ):
+        if hasattr(watcher, "_every_n_train_steps"):  # A ModelCheckpoint.
+            steps, epochs = watcher._every_n_train_steps, watcher._every_n_epochs
+            if watcher._train_time_interval or (steps and trainer.global_step % steps == 0):
+                return True
+            by_epoch = epochs and (trainer.current_epoch + 1) % epochs == 0
+            by_epoch = by_epoch and watcher._should_save_on_train_epoch_end(trainer)
+        else:
+            by_epoch = getattr(watcher, "_check_on_train_epoch_end", True)
+        if epoch_ends and by_epoch:
             return True
-    return trainer.is_last_batch or trainer.should_stop or is_last_step(trainer)
+    return False
 
 
 def log(trainer: Trainer, metrics: dict[str, float]) -> None:
