@@ -17,6 +17,8 @@ PROBES = 12
 POLISH_STEPS = 5
 # A probe further than this from the torus, in squared spreads, counts no more: it may be wild.
 FURTHEST = 1.0
+# A recording may sit at the wrong phases when its mean square is this many times the usual.
+LOST = 4.0
 
 
 def locate(model: Model, samples: Samples) -> Model:
@@ -40,6 +42,20 @@ def locate(model: Model, samples: Samples) -> Model:
         step = left_inverse(curvature) @ samples.per_recording(weighted @ residuals[..., None])
         phases = phases + step[..., 0].clamp(-0.5, 0.5)
     return replace(model, phases=phases)
+
+
+def relocate(model: Model, samples: Samples, fitted: Samples) -> Model:
+    """Search anew for the phases of recordings that fit badly, or were not among those fitted."""
+    squares = fitted.per_recording(model.residuals(fitted).square().sum(1)) / fitted.lengths
+    lost = ~(squares <= LOST * squares.nanmedian())
+    suspects = samples[lost[samples.owners]]
+    if not len(suspects):
+        return model
+    moved = locate(model, suspects)
+    before, after = (
+        suspects.per_recording(option.residuals(suspects).norm(dim=1)) for option in (model, moved)
+    )
+    return replace(model, phases=moved.phases.where((after < before)[:, None], model.phases))
 
 
 def _search(model: Model, samples: Samples, present: Tensor) -> Tensor:

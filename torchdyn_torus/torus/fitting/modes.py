@@ -12,6 +12,8 @@ from .samples import Model, Samples
 
 # A mode is kept when noise alone would give its amplitude less often than this.
 LEVEL = 3e-3
+# Rounds of adding modes, each of which can double them.
+ROUNDS = 24
 # A fit stops here: time grows with the square of the number of modes.
 MAX_MODES = 300
 # Fewer samples than this for each mode, and the modes start to stand in for the phases.

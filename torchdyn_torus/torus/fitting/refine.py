@@ -19,6 +19,8 @@ from .samples import CHUNK, NOISE_FLOOR, Model, Samples
 # Keeps the normal equations solvable, as a share of their diagonal. It also fixes the one phase
 # per angle that the coefficients can absorb.
 RIDGE = 1e-10
+# Steps between two changes of a model's modes, which make more of them pointless.
+STEPS = 4
 # Refinement ends when a step gains less than this much χ², a fraction of a standard error.
 CONVERGED = 0.05
 # Residuals count as correlated once independent ones would scatter so much this rarely.

@@ -1,31 +1,24 @@
 """Builds a torus one angle at a time, for as long as its held-out forecasts improve."""
 
 import math
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import dataclass
 from itertools import chain
 
 import torch
 from torch import Tensor
 
-from .. import fourier
 from ..embedding import obstruction
 from ..series import MAX_DIM
-from . import features, koopman, lattice, modes, periodogram
+from . import lattice, modes, periodogram, seeds
 from .holdout import Forecast, Holdout
-from .locate import locate
+from .locate import relocate
 from .outliers import inliers
-from .refine import LinearFit, fit_coefficients, refine, with_noise
+from .refine import STEPS, LinearFit, fit_coefficients, refine
 from .samples import Model, Samples
 
 # The search runs on this much of the data. The final refinement uses all of it.
 MAX_RECORDINGS = 256
 MAX_SAMPLES = 12_000
-# Peaks tried for each new angle: the highest may be an alias of the true one.
-PEAKS = 3
-# Rounds of adding modes, each of which can double them, and least-squares steps in a round.
-ROUNDS = 24
-STEPS = 4
 # A further angle must lower the held-out mean square error by this many standard errors. It must
 # also matter, by removing this share of the error that is left or of the data's whole variance:
 # real recordings hold any number of faint lines.
@@ -36,6 +29,10 @@ SHARE_OF_VARIANCE = 0.01
 DECISIVE = 20
 # Modes are added for as long as they lower the held-out error by this log ratio.
 PROGRESS = 0.01
+# Short recordings with this much left unexplained may need two more angles before they forecast.
+UNEXPLAINED = 0.3
+# The mean of e^{ik·θ} over the recordings, from which k·θ counts as the same in all of them.
+LOCKED = 0.7
 
 
 @dataclass(frozen=True)
@@ -64,14 +61,20 @@ class Search:
     def run(self, dim: int | None) -> Candidate:
         """The best torus of this dimension, or of the dimension that the forecasts support."""
         best = latest = self.constant
+        geometric = []
+        if self.samples.count > 1:
+            geometric = seeds.geometric(
+                best.model, self.holdout.train, self.train, self.frequencies
+            )
         # A locked angle refines the basis instead of adding to it, and takes a turn too.
         for _ in range(2 * MAX_DIM):
             if latest.model.dim == (dim or MAX_DIM):
                 break
-            seeds = self._seeds(latest.model)
-            if not seeds:
+            starts = [*chain(*geometric[latest.model.dim : latest.model.dim + 1])]
+            starts += seeds.spectral(latest.model, self.train, self.band, self.frequencies)
+            if not starts:
                 break
-            grown = self._best([self._grow(seed) for seed in seeds])
+            grown = self._best([self._grow(start) for start in starts])
             reduced = self._lock(grown)
             if reduced is not grown and not self.beats(reduced, latest):
                 if dim is None:
@@ -90,9 +93,9 @@ class Search:
         """Fit the model to all the samples. Returns it and which samples it rests on."""
         samples = self.samples
         if samples.count > 1:
-            model = self._relocated(model, samples, self.train)
+            model = relocate(model, samples, self.train)
         size = len(model.wavevectors)
-        for _ in range(ROUNDS):
+        for _ in range(modes.ROUNDS):
             kept = inliers(model, samples)
             model = self._pruned(model, samples[kept], 4 * STEPS)
             if not self.holdout.short and len(samples) < 2 * len(self.train):
@@ -116,8 +119,9 @@ class Search:
         return gain > min(CONFIDENCE * error, math.log(DECISIVE)) and bool(matters)
 
     def _explained(self, candidate: Candidate) -> bool:
+        """Whether the search can end at this torus, once a further angle has not helped."""
         return self.beats(candidate, self.constant) and (
-            not self.holdout.short or bool(candidate.model.noise.median() < 0.3)
+            not self.holdout.short or bool(candidate.model.noise.median() < UNEXPLAINED)
         )
 
     def _judged(self, model: Model) -> Candidate:
@@ -136,69 +140,14 @@ class Search:
     def _pruned(self, model: Model, samples: Samples, steps: int) -> Model:
         return modes.pruned(self._refine(model, samples, steps), samples)
 
-    def _seeds(self, model: Model) -> list[Model]:
-        """Models with one more angle, from the spectrum of the residual and from the geometry."""
-        train = self.train
-        signal = periodogram.prepared(model.residuals(train), train)
-        if self.frequencies is None:
-            peaks = self.band.peaks(signal, train, PEAKS)
-        else:
-            peaks = [float(self.frequencies[model.dim])]
-        options = [model.with_angle(f, periodogram.phases_at(f, signal, train)) for f in peaks]
-        seeds = []
-        if options:
-            # On the same samples, or the one that sets most aside would win.
-            train = train[torch.stack([inliers(option, train) for option in options]).any(0)]
-            fits = [self._refine(option, train, STEPS) for option in options]
-            seeds = [min(fits, key=_misfit).model]
-        return [*chain(*self._geometric[model.dim : model.dim + 1]), *seeds]
-
-    @cached_property
-    def _geometric(self) -> list[list[Model]]:
-        """Models of 1, 2, ... Koopman angles, each the one that explains most of what is left."""
-        if self.samples.count == 1:
-            return []
-        whole = features.crowded(features.complete(self.holdout.train))
-        angles, chosen = koopman.angles(whole), [self.constant.model]
-        train = whole.thinned(MAX_SAMPLES // 4)
-        for axis in range(MAX_DIM if self.frequencies is None else len(self.frequencies)):
-            options = angles
-            if self.frequencies is not None:
-                given = float(self.frequencies[axis])
-                options = [(given, phases) for f, phases in angles if abs(f / given - 1) < 0.2]
-            # Harmonics and combinations of the angles so far must not pass for new ones.
-            base = chosen[-1].with_modes(_low_modes(axis))
-            base = with_noise(fit_coefficients(base, train), train).model
-            fits = [fit_coefficients(base.with_angle(*option), train) for option in options]
-            if not fits:
-                break
-            new = min(fits, key=lambda fit: float(fit.squares.sum())).model
-            chosen.append(chosen[-1].with_angle(float(new.frequencies[-1]), new.phases[:, -1]))
-        bare = [fit_coefficients(model, train).model for model in chosen[1:]]
-        return [[self._relocated(m, self.train, train), self._shaped(m, train)] for m in bare]
-
-    def _shaped(self, model: Model, train: Samples) -> Model:
-        """The model with the modes that its phases support as they are.
-
-        Refining good phases against too few modes can tear a spiky cycle open. Poor phases need
-        the opposite order, or the modes take up their errors. So both are tried.
-        """
-        for _ in range(ROUNDS):
-            size, model = len(model.wavevectors), self._pruned(model, train, 0)
-            model = model.with_modes(modes.proposals(model, train))
-            if len(model.wavevectors) <= size:
-                break
-            train = train[inliers(model, train)]
-        return self._relocated(fit_coefficients(model, train).model, self.train, train)
-
     def _grow(self, model: Model) -> Candidate:
         """Add modes in rounds, until none stands out or the forecast no longer gains."""
         best, stale, seen = None, 0, set()
-        for _ in range(ROUNDS):
+        for _ in range(modes.ROUNDS):
             train = self.train[inliers(model, self.train)]
             model = self._pruned(model, train, STEPS)
             if self.samples.count > 1:
-                model = self._relocated(model, self.train, self.train)
+                model = relocate(model, self.train, self.train)
             latest, stale = self._judged(model), stale + 1
             if best is None:
                 best, stale = latest, 0
@@ -223,7 +172,7 @@ class Search:
         for relation in lattice.relations(model, math.pi / self.train.span):
             # Locked angles also keep the same difference in every recording.
             agreement = torch.exp(1j * (model.phases[present] @ relation.double())).mean().abs()
-            if agreement > 0.7:
+            if agreement > LOCKED:
                 smaller = fit_coefficients(lattice.locked(model, relation), self.train).model
                 reduced = self._grow(smaller)
                 return candidate if self.beats(candidate, reduced) else reduced
@@ -238,29 +187,3 @@ class Search:
         """
         close = lattice.relations(model, math.pi / self.train.span).abs().sum(1) <= 2
         return bool(close.any()) and obstruction(model.torus()) is not None
-
-    def _relocated(self, model: Model, samples: Samples, fitted: Samples) -> Model:
-        """Search anew for the phases of recordings that fit badly, or were never fitted."""
-        squares = fitted.per_recording(model.residuals(fitted).square().sum(1)) / fitted.lengths
-        lost = ~(squares <= 4 * squares.nanmedian())
-        suspects = samples[lost[samples.owners]]
-        if not len(suspects):
-            return model
-        moved = locate(model, suspects)
-        before, after = (
-            suspects.per_recording(option.residuals(suspects).square().sum(1).sqrt())
-            for option in (model, moved)
-        )
-        return replace(model, phases=moved.phases.where((after < before)[:, None], model.phases))
-
-
-def _misfit(fit: LinearFit) -> float:
-    return float(fit.model.noise.log().sum())
-
-
-def _low_modes(dim: int) -> Tensor:
-    if not dim:
-        return torch.zeros(0, 0, dtype=torch.long)
-    low = fourier.box([3] * dim)
-    orders = low.abs().sum(1)
-    return low[(orders > 1) & (orders <= 3)]
