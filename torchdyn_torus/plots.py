@@ -36,7 +36,7 @@ def forecasts(
     """
     ax = ax or plt.gca()
     truth = np.asarray(truth)
-    ax.plot(t, truth, "k.", markersize=5, label="truth", zorder=3)
+    ax.plot(t, truth, "k.", markersize=6, label="truth")
     for name, guess in guesses.items():
         ax.plot(t, guess, label=name, linewidth=1.3)
     # A forecast that blows up must not flatten the truth.

@@ -113,7 +113,7 @@ class Fused(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor | None, _: Tensor | None) -> tuple[Any, ...]:
         cosine, sine, amplitude, counts, states, z, clock, *waves = ctx.saved_tensors
         layer = Waves(*waves)
-        tally = counts.detach().clone() if ctx.needs_input_grad[2] else None
+        tally = torch.detach_copy(counts) if ctx.needs_input_grad[2] else None
         by_clock: Tensor | None = None
         if upstream is None:
             return None, None, tally, None, *[None] * len(waves)

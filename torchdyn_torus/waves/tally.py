@@ -27,7 +27,9 @@ class Tally:
         self.pending: dict[str, Tensor] = {}
         self._watched, self._warned = watched, False
         self._before: Tensor | None = None
-        self._passes = 0
+        # The pass at which the parameter is noted. Once sums have been applied it is the second,
+        # so that a loop which applies them after every pass pays nothing.
+        self._passes, self._noted_at = 0, 1
         # Held weakly, since the collector cannot see a cycle that runs through a tensor's hook.
         self.leaf.register_post_accumulate_grad_hook(partial(_check, weakref.ref(self)))
 
@@ -38,7 +40,8 @@ class Tally:
 
     def take(self) -> Tensor:
         """The sums so far, which then start anew."""
-        sums, self.leaf.grad, self._passes = self.leaf.grad, None, 0
+        sums, self.leaf.grad = self.leaf.grad, None
+        self._passes, self._noted_at = 0, 2
         return torch.zeros_like(self.leaf) if sums is None else sums
 
     def clear(self) -> None:
@@ -47,7 +50,9 @@ class Tally:
     def check(self) -> None:
         """Note one more backward pass, and warn if the optimiser has stepped since the first."""
         self._passes += 1
-        if self._passes == 1:
+        if self._passes < self._noted_at:
+            return
+        if self._passes == self._noted_at:
             self._before = self._watched.detach().clone()
         # Comparing waits for the device, so it is done only at every power of two.
         elif not self._warned and self._passes.bit_count() == 1 and self._before is not None:

@@ -74,7 +74,7 @@ class Lines:
         return (spectral.wavenumbers(self.section) @ others).flatten()
 
     def follow(self, values: Tensor, every: int = 1) -> Tensor:
-        """A function on the grid at each half step of the lines, or every so many, with both ends."""
+        """A function on the grid at every so many half steps of the lines, with both ends."""
         nodes = torch.arange(0, 2 * self.steps + 1, every)
         places = (nodes if self.frequencies[self.axis] > 0 else -nodes) % (2 * self.steps)
         values = spectral.resampled(values.movedim(self.axis, 0), [2 * self.steps])[places]
