@@ -14,6 +14,7 @@ from torch import nn
 from torchdyn_torus import NoTorusWarning, ProjectionWarning, TorusRegularizer
 from torchdyn_torus.torus.projecting.projection import Projector
 
+from forecast import torus_alone
 from systems import NO_TORUS, SYSTEMS, forecast_error, record
 from training import Learner, Steps, loader, network, neural_ode, trainer
 
@@ -225,7 +226,7 @@ def test_a_whole_saved_network_needs_nothing_of_this_package(regularizer, tmp_pa
 
 
 @pytest.mark.slow
-def test_a_full_training_run_gains_tenfold():
+def test_a_full_training_run_forecasts_as_well_as_its_torus():
     system = SYSTEMS["warped rotors"]
     t, x = record(system)
     errors = []
@@ -233,4 +234,6 @@ def test_a_full_training_run_gains_tenfold():
         model = Learner(t, network(4), 600)
         trainer(*callbacks, max_steps=600).fit(model, loader(x))
         errors.append(forecast_error(system, model.net))
-    assert errors[1] < min(0.1, errors[0] / 10)
+    floor = torus_alone(system, seed=0)
+    assert errors[1] < min(0.1, 1.3 * floor)
+    assert errors[0] > 5 * floor

@@ -36,10 +36,12 @@ class Descent:
         finite = targets.isfinite().all(1)
         self.held, self.held_targets = held[finite], targets[finite]
         self.damping = FIRST_DAMPING
+        # The share of the tube's radius that points are drawn from.
+        self.depth = 1.0
 
     def residual(self) -> float:
         """The field's distance from the targets, over the speed, always at the same points."""
-        _, points, targets = self.tube.draw(4 * ROWS, torch.Generator().manual_seed(1))
+        _, points, targets = self.tube.draw(4 * ROWS, torch.Generator().manual_seed(1), self.depth)
         misses = self.field(self._native(points) * self.unit) / self.unit - self._native(targets)
         return float(misses.square().sum(1).mean().sqrt()) / self.tube.speed
 
@@ -90,7 +92,7 @@ class Descent:
 
     def _draw(self, count: int) -> tuple[Tensor, Tensor, Tensor]:
         """Places in the tube's pool; then states and their targets, the tube's first."""
-        places, points, velocities = self.tube.draw(count, self.generator)
+        places, points, velocities = self.tube.draw(count, self.generator, self.depth)
         picks = torch.randperm(len(self.held), generator=self.generator)[:HELD_ROWS]
         states = torch.cat([self._native(points) * self.unit, self.held[picks]])
         targets = torch.cat([self._native(velocities) * self.unit, self.held_targets[picks]])

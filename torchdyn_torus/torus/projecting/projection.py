@@ -25,6 +25,10 @@ MAX_STEPS = 600
 # this share of it.
 ROUND = 50
 STALLED = 0.9
+# If orbits then stay in the tube but further than this from the torus, the network cannot fit the
+# whole tube well. It goes on with this inner share of it, where forecasts run.
+CLOSE = 4e-3
+CORE = 0.4
 # The most states that `keep` contributes.
 MAX_HELD = 20_000
 # Rounds of the frequency lock, and the relative drift at which it is done.
@@ -141,23 +145,29 @@ class Projector:
         measure = partial(follow, field, self.torus, self.tube, step)
         steps, orbits = self._descend(descent, measure, before)
         orbits = self._lock(descent, measure, orbits) if self.options.lock else orbits
-        drift = self._relative(orbits)
+        drift, descent.depth = self._relative(orbits), 1.0
         result = Projection(
             None, before, descent.residual(), drift, orbits.distance, self.tube.rate, steps
         )
         return replace(result, failure=self._failure(result))
 
     def _descend(self, descent: Descent, measure: Measure, residual: float) -> tuple[int, Orbits]:
-        """Step until the residual is small or stalls, and on while any orbit leaves the tube."""
+        """Step until the residual is small or stalls, and on while orbits miss the torus."""
         steps, rows, previous = 0, ROWS, math.inf
         while True:
             spent = steps == self.options.max_steps or not math.isfinite(residual)
             if spent or residual <= self.options.tolerance or residual > STALLED * previous:
                 orbits = measure()
                 hopeless = rows > ROWS and residual >= previous
-                if spent or hopeless or orbits.furthest <= MAX_DISTANCE * self.radius:
+                inside = orbits.furthest <= MAX_DISTANCE * self.radius
+                close = orbits.distance <= CLOSE or descent.depth < 1
+                if spent or hopeless or (inside and close):
                     return steps, orbits
-                rows = 2 * ROWS
+                if inside:
+                    descent.depth = CORE
+                    residual = descent.residual()
+                else:
+                    rows = 2 * ROWS
             length = min(ROUND, self.options.max_steps - steps)
             descent.run(length, rows)
             steps, previous, residual = steps + length, residual, descent.residual()

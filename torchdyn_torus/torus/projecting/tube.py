@@ -70,11 +70,13 @@ class Tube:
         noise = (noise - self.tangents[places] @ (self.duals[places] @ noise))[..., 0]
         return noise * (self.radii[places] / noise.norm(dim=1))[:, None]
 
-    def draw(self, count: int, generator: torch.Generator) -> tuple[Tensor, Tensor, Tensor]:
-        """Places in the pool, points in the tube there, and the target velocities."""
+    def draw(
+        self, count: int, generator: torch.Generator, depth: float = 1.0
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Places in the pool, points within this share of the radius there, and the target velocities."""
         places = torch.randint(len(self.states), (count,), generator=generator)
         # Squaring keeps most points near the torus, where forecasts spend their time.
-        depths = torch.rand(count, 1, generator=generator).square()
+        depths = depth * torch.rand(count, 1, generator=generator).square()
         offsets = depths * self.normals(places, generator)
         swing = -(offsets[:, None] @ self.turning[places] @ self.duals[places])[:, 0]
         targets = self.velocities[places] + swing - self.rate * offsets
