@@ -38,6 +38,7 @@ class Descent:
         self.damping = FIRST_DAMPING
         # The share of the tube's radius that points are drawn from.
         self.depth = 1.0
+        self.steps = 0
 
     def residual(self) -> float:
         """The field's distance from the targets, over the speed, always at the same points."""
@@ -47,6 +48,7 @@ class Descent:
 
     def run(self, steps: int, rows: int = ROWS) -> None:
         """Take so many steps, each on this many fresh points of the tube."""
+        self.steps += steps
         weights = list(self.field.weights.values())
         last = [weight.detach().clone() for weight in weights]
         for number in range(steps):

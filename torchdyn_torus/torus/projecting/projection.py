@@ -26,13 +26,15 @@ MAX_STEPS = 600
 ROUND = 50
 STALLED = 0.9
 # If orbits then stay in the tube but further than this from the torus, the network cannot fit the
-# whole tube well. It goes on with this inner share of it, where forecasts run.
+# whole tube well. It goes on with this inner share of it, where forecasts run, and keeps the
+# result if that leaves under this share of the distance.
 CLOSE = 4e-3
 CORE = 0.4
+CORE_GAIN = 0.7
 # The most states that `keep` contributes.
 MAX_HELD = 20_000
 # Rounds of the frequency lock, and the relative drift at which it is done.
-LOCK_ROUNDS = 5
+LOCK_ROUNDS = 8
 LOCKED = 3e-6
 # A projection has failed if orbits end further from the torus than this share of the tube's
 # radius, or drift by more than this.
@@ -143,34 +145,42 @@ class Projector:
         descent = Descent(field, self.tube, self.held)
         before = descent.residual()
         measure = partial(follow, field, self.torus, self.tube, step)
-        steps, orbits = self._descend(descent, measure, before)
+        orbits = self._descend(descent, measure)
         orbits = self._lock(descent, measure, orbits) if self.options.lock else orbits
-        drift, descent.depth = self._relative(orbits), 1.0
+        drift = self._relative(orbits)
         result = Projection(
-            None, before, descent.residual(), drift, orbits.distance, self.tube.rate, steps
+            None, before, descent.residual(), drift, orbits.distance, self.tube.rate, descent.steps
         )
         return replace(result, failure=self._failure(result))
 
-    def _descend(self, descent: Descent, measure: Measure, residual: float) -> tuple[int, Orbits]:
-        """Step until the residual is small or stalls, and on while orbits miss the torus."""
-        steps, rows, previous = 0, ROWS, math.inf
-        while True:
-            spent = steps == self.options.max_steps or not math.isfinite(residual)
-            if spent or residual <= self.options.tolerance or residual > STALLED * previous:
-                orbits = measure()
-                hopeless = rows > ROWS and residual >= previous
-                inside = orbits.furthest <= MAX_DISTANCE * self.radius
-                close = orbits.distance <= CLOSE or descent.depth < 1
-                if spent or hopeless or (inside and close):
-                    return steps, orbits
-                if inside:
-                    descent.depth = CORE
-                    residual = descent.residual()
-                else:
-                    rows = 2 * ROWS
-            length = min(ROUND, self.options.max_steps - steps)
-            descent.run(length, rows)
-            steps, previous, residual = steps + length, residual, descent.residual()
+    def _descend(self, descent: Descent, measure: Measure) -> Orbits:
+        """Descend in the tube, on with more points while orbits leave it, and then in its core."""
+        self._run(descent, ROWS)
+        orbits, improving = measure(), True
+        while improving and not orbits.furthest <= MAX_DISTANCE * self.radius:
+            before = descent.residual()
+            improving = self._run(descent, 2 * ROWS, insist=True) < before
+            orbits = measure()
+        if not CLOSE < orbits.distance <= MAX_DISTANCE * self.radius:
+            return orbits
+        start, descent.depth = descent.field.copy_weights(), CORE
+        self._run(descent, ROWS, insist=True)
+        closer, descent.depth = measure(), 1.0
+        # Following a noisy torus more closely can weaken its attraction, and is then undone.
+        if closer.distance < CORE_GAIN * orbits.distance and closer.furthest < orbits.furthest:
+            return closer
+        descent.field.load_weights(start)
+        return orbits
+
+    def _run(self, descent: Descent, rows: int, insist: bool = False) -> float:
+        """Take rounds of steps until the residual is small or stalls; if `insist`, at least one."""
+        residual = descent.residual()
+        while math.isfinite(residual) and (insist or residual > self.options.tolerance):
+            descent.run(min(ROUND, self.options.max_steps - descent.steps), rows)
+            previous, residual, insist = residual, descent.residual(), False
+            if residual > STALLED * previous:
+                break
+        return residual
 
     def _lock(self, descent: Descent, measure: Measure, orbits: Orbits) -> Orbits:
         """Cancel the measured drift by Broyden's method, along one lever for each frequency."""
@@ -186,11 +196,15 @@ class Projector:
                 for weight, change in zip(field.weights.values(), lever, strict=True):
                     weight.add_(change, alpha=pull)
             moved = measure()
-            if not self._relative(moved) < self._relative(orbits):
+            # A try that overshoots is undone, but still shows how strong the levers are.
+            surprise = moved.drift - orbits.drift - response @ pulls
+            response += surprise.outer(pulls) / pulls.square().sum()
+            if self._relative(moved) < self._relative(orbits):
+                orbits = moved
+            else:
                 field.load_weights(start)
+            if not response.isfinite().all():
                 break
-            response += moved.drift.outer(pulls) / pulls.square().sum()
-            orbits = moved
             if self._relative(orbits) <= LOCKED:
                 break
         return orbits

@@ -73,7 +73,7 @@ class Tube:
     def draw(
         self, count: int, generator: torch.Generator, depth: float = 1.0
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """Places in the pool, points within this share of the radius there, and the target velocities."""
+        """Places in the pool, points there within this share of the radius, and their targets."""
         places = torch.randint(len(self.states), (count,), generator=generator)
         # Squaring keeps most points near the torus, where forecasts spend their time.
         depths = depth * torch.rand(count, 1, generator=generator).square()
