@@ -78,6 +78,7 @@ class System:
     center: tuple[float, ...]
     frequencies: tuple[float, ...] = ()
     settles: bool = True
+    scatter: float = 0.4
 
 
 SYSTEMS = {
@@ -90,7 +91,7 @@ SYSTEMS = {
     "three rotors": System(rotors(1, 1.618, 2.414), (0,) * 6, (1, 1.618, 2.414)),
 }
 NO_TORUS = {
-    "chaos": System(rossler, (0, 0, 0)),
+    "chaos": System(rossler, (0.3, 0, 0), scatter=0.1),
     "family": System(duffing(0), (0, 0), settles=False),
     "decay": System(duffing(0.5), (0, 0), settles=False),
 }
@@ -110,7 +111,7 @@ def settled(system: System, count: int, seed: int) -> Tensor:
     """States on the attractor, at random phases."""
     generator = torch.Generator().manual_seed(seed)
     scatter = torch.randn(count, len(system.center), generator=generator, dtype=torch.float64)
-    start = torch.tensor(system.center) + 0.4 * scatter
+    start = torch.tensor(system.center) + system.scatter * scatter
     if not system.settles:
         return start
     path = orbits(system.field, runge_kutta(system.field, start, STEP / 2, 600), 200, 2)

@@ -7,6 +7,7 @@ import matplotlib
 import pytest
 import torch
 from hypothesis import settings
+from matplotlib import pyplot
 
 from torchdyn_torus import Torus
 
@@ -18,8 +19,10 @@ settings.load_profile("quick")
 
 
 @pytest.fixture(autouse=True)
-def _seeded():
+def _isolated():
     torch.manual_seed(0)
+    yield
+    pyplot.close("all")
 
 
 @pytest.fixture(scope="session")
