@@ -23,7 +23,8 @@ NOISE_LEVEL = 1e-4
 # The share of the data that may be set aside as outlying.
 MAX_OUTLYING = 0.3
 # A held-out error above this size may be at most this many times the residual of the fit.
-NOTABLE_ERROR = 0.15
+# A forecast of a short recording starts from one noisy state, and so is allowed more.
+NOTABLE_ERROR = {"short": 0.15, "long": 0.08}
 MAX_GROWTH = {"short": 2.5, "long": 1.8}
 # The widest stretch of an angle, in radians, that no recording may have passed through.
 MAX_UNSEEN = 1.5
@@ -69,7 +70,11 @@ def judge(search: Search, candidate: Candidate, dim: int | None) -> Evidence:
         reason = f"only {model.dim} of the {dim} frequencies show. Leave dim out."
     if reason is None:
         return evidence
-    if short and int(alive.sum()) <= 2 * MAX_DIM and (not embedded or error > NOTABLE_ERROR):
+    if (
+        short
+        and int(alive.sum()) <= 2 * MAX_DIM
+        and (not embedded or error > NOTABLE_ERROR["short"])
+    ):
         reason += (
             " Recordings this short must show the whole state. If the system has more variables "
             "than x has channels, add channels such as velocities or delayed copies x(t − τ)."
@@ -78,7 +83,7 @@ def judge(search: Search, candidate: Candidate, dim: int | None) -> Evidence:
 
 
 def _objection(search: Search, candidate: Candidate, evidence: Evidence) -> str | None:
-    model, error = candidate.model, evidence.error
+    model, error, kind = candidate.model, evidence.error, search.holdout.kind
     if not model.dim or not search.beats(candidate, search.constant):
         return (
             "no oscillation forecasts the held-out data clearly better than its mean does. The "
@@ -100,7 +105,7 @@ def _objection(search: Search, candidate: Candidate, evidence: Evidence) -> str 
             f"{outlying:.0%} of the held-out samples lie far from the best torus. The recordings "
             "may come from several attractors; pass those of one."
         )
-    if evidence.departure > MAX_DEPARTURE[search.holdout.kind]:
+    if evidence.departure > MAX_DEPARTURE[kind]:
         return (
             f"the states move off the best torus in a predictable way, by {evidence.departure:.2g} "
             "of their spread. That happens with transients, chaos, decay and families of orbits. "
@@ -111,7 +116,7 @@ def _objection(search: Search, candidate: Candidate, evidence: Evidence) -> str 
         model.size(model.noise**2),
         model.size(_typical(errors).expand(errors.shape[1])),
     )
-    if min(error, 2 * typical) > max(NOTABLE_ERROR, MAX_GROWTH[search.holdout.kind] * residual):
+    if min(error, 2 * typical) > max(NOTABLE_ERROR[kind], MAX_GROWTH[kind] * residual):
         return (
             f"the best torus fits the data to {residual:.2g} of its spread, but forecasts held-out "
             f"data only to {error:.2g}. Its frequency or amplitude does not stay constant."
