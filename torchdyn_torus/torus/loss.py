@@ -78,8 +78,7 @@ class TorusLoss(nn.Module):
         self.sizes = [grid or {1: 64, 2: 17, 3: 9}[dim]] * dim
         if min(normal_weight, decay, gauge_weight, rate or 0, ramp, self.sizes[0]) < 0:
             raise ValueError("The weights, rate, ramp and grid of a TorusLoss cannot be negative.")
-        coefficients = torus.coefficients.detach().cpu().double()
-        start = Torus.from_series(torus.frequencies, torus.wavevectors, coefficients)
+        start = Torus.from_series(torus.frequencies, torus.wavevectors, torus.coefficients)
         if reason := obstruction(start):
             raise NoTorusError(reason)
         self.register_buffer("unit", start.scale * size**0.5)
@@ -96,10 +95,10 @@ class TorusLoss(nn.Module):
         # What is learned is a change from the start, so the start keeps all its own modes.
         self.register_buffer("calls", torch.tensor(0))
         self.register_buffer("wavevectors", fourier.box([LAST_MODE] * dim))
-        rows = 1 + 2 * len(self.wavevectors)
-        self.torus_change = nn.Parameter(coefficients.new_zeros(rows, size), learn_torus)
-        self.frame_change = nn.Parameter(coefficients.new_zeros(rows, size * (size - dim)))
-        self.log_speedup = nn.Parameter(coefficients.new_zeros(dim), learn_frequencies)
+        rows, zeros = 1 + 2 * len(self.wavevectors), self.unit.new_zeros
+        self.torus_change = nn.Parameter(zeros(rows, size), learn_torus)
+        self.frame_change = nn.Parameter(zeros(rows, size * (size - dim)))
+        self.log_speedup = nn.Parameter(zeros(dim), learn_frequencies)
         self.terms: dict[str, Tensor] = {}
         self.rates: Tensor | None = None
         self._checked = False

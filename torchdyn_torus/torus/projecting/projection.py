@@ -104,8 +104,7 @@ class Projector:
     @torch.no_grad()
     @torch.autocast("cpu", enabled=False)
     def __init__(self, torus: Torus, options: Options, keep: Tensor | None = None) -> None:
-        frequencies, coefficients = torus.frequencies, torus.coefficients.cpu().double()
-        self.torus = Torus.from_series(frequencies, torus.wavevectors, coefficients)
+        self.torus = Torus.from_series(torus.frequencies, torus.wavevectors, torus.coefficients)
         if reason := obstruction(self.torus):
             raise NoTorusError(reason)
         self.options, self.radius = options, options.radius or RADIUS
