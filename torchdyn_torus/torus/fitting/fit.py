@@ -11,10 +11,10 @@ from torch import Tensor
 from ...errors import NoTorusError
 from ..series import MAX_DIM, Torus, as_frequencies
 from . import channels, modes, overlaps, verdict
+from .finding import find
 from .recordings import Layout, Recording, read
 from .refine import frequency_errors
 from .samples import Model, Samples, Units, standardise
-from .search import Search
 
 # With fewer samples the held-out quarter cannot tell an oscillation from chance.
 MIN_SAMPLES = 24
@@ -29,8 +29,11 @@ class TorusFit:
         frequency_errors: One standard error of each frequency. Zero where they were given.
         phases: Each recording's phases at its first time, (recordings, dim).
         start_times: Those first times, (recordings,).
-        kind: "short" if whole recordings were held out and forecast from single states, and
-            "long" if their ends were.
+        kind: "short" if whole recordings were held out and forecast from single states (or from
+            their halves, if the channels show only part of the state), and "long" if their ends
+            were held out.
+        noise: Each channel's standard deviation about the fit, in its own units, (state,). With
+            `sigma`, it is that of a value whose error is the median.
         residual: The distance of the samples from their fit.
         forecast_error: The error on data that was held out while the torus was chosen.
         departure: Motion off the torus that a model of the state can predict. 0 if none shows.
@@ -46,6 +49,7 @@ class TorusFit:
     phases: Tensor
     start_times: Tensor
     kind: str
+    noise: Tensor
     residual: float
     forecast_error: float
     departure: float
@@ -145,12 +149,10 @@ def fit_torus(
     _check_enough(samples)
 
     components, lost = channels.compress(samples)
-    search = Search(components, None if given is None else given * units.time)
     dim = dim if given is None else len(given)
-    candidate = search.run(dim)
-    evidence = verdict.judge(search, candidate, dim)
+    search, model, evidence = find(components, None if given is None else given * units.time, dim)
 
-    fit, kept = search.finish(candidate.model)
+    fit, kept = search.finish(model)
     errors = frequency_errors(fit, components[kept]) if given is None else torch.zeros_like(given)
     transient = verdict.transient(fit.model, components)
     fit, kept = channels.expand(fit, kept, samples)
@@ -166,6 +168,7 @@ def fit_torus(
         phases=phases.where(owners[:, None] >= 0, math.nan),
         start_times=start_times,
         kind=search.holdout.kind,
+        noise=model.noise * units.scale,
         residual=model.size(model.residuals(samples[kept]).square().mean(0)),
         forecast_error=math.sqrt((1 - lost) * evidence.error**2 + lost),
         departure=evidence.departure,

@@ -7,6 +7,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from ..series import left_inverse
 from .locate import locate
 from .outliers import inliers
 from .samples import NOISE_FLOOR, Model, Samples
@@ -16,6 +17,8 @@ PARTS = 4
 # Whole recordings are held out when there are this many, and they hold fewer cycles than this.
 MIN_RECORDINGS = 8
 FEW_CYCLES = 3.0
+# Seen in part, chaos passes for a torus over more cycles than that.
+FEW_CYCLES_IN_PART = 8.0
 # A held-out recording is forecast from this many of its states, each time from that one alone.
 ORIGINS = 4
 MAX_HELD_RECORDINGS = 64
@@ -76,10 +79,11 @@ class Holdout:
 
     Long recordings give up their ends. Short ones are held out whole and forecast from a single
     state, as a neural ODE would have to: with free phases, almost anything fits a short recording.
+    If the channels are `partial`, no state tells the phases, and half of a recording does.
 
     Attributes:
         held: The samples kept back.
-        starts: The states that forecasts start from, each as a recording of its own; or None
+        starts: The samples that each forecast starts from, as a recording of its own; or None
             where the forecast goes on from the training samples.
         targets: The samples to forecast, owned by their start if there are starts.
         blocks: For each target, the group that its errors are correlated within.
@@ -92,10 +96,11 @@ class Holdout:
     blocks: Tensor
 
     @classmethod
-    def split(cls, samples: Samples, frequency: float) -> "Holdout":
+    def split(cls, samples: Samples, frequency: float, partial: bool) -> "Holdout":
         """`frequency` is the data's strongest, which tells short recordings from long ones."""
         usable = (samples.lengths > 1).nonzero().flatten()
-        if len(usable) < MIN_RECORDINGS or frequency * samples.span > math.tau * FEW_CYCLES:
+        few = FEW_CYCLES_IN_PART if partial else FEW_CYCLES
+        if len(usable) < MIN_RECORDINGS or frequency * samples.span > math.tau * few:
             late = PARTS * samples.positions > (PARTS - 1) * (samples.lengths[samples.owners] - 1)
             targets = samples[late].thinned(MAX_HELD_SAMPLES)
             return cls(samples[~late], samples[late], None, targets, targets.blocks)
@@ -106,22 +111,9 @@ class Holdout:
         every = max(PARTS, len(usable) // MAX_HELD_RECORDINGS)
         is_held = torch.isin(samples.owners, usable[every // 2 :: every])
         held = samples[is_held]
-        observed = (held.weights > 0).sum(1)
-        origins, later = [], []
-        for owner in held.owners.unique():
-            rows = (held.owners == owner).nonzero().flatten()
-            early = rows[: len(rows) // 2]
-            early = early[observed[early] == observed[early].max()]
-            for origin in early[:: -(-len(early) // ORIGINS)]:
-                ahead = rows[rows > origin]
-                origins.append(origin)
-                later.append(ahead[:: -(-len(ahead) // MAX_TARGETS)])
-        numbers = torch.arange(len(origins))
-        owners = numbers.repeat_interleave(torch.tensor([len(rows) for rows in later]))
-        starts = replace(held[torch.stack(origins)], owners=numbers, count=len(numbers))
-        targets = held[torch.cat(later)]
-        relabelled = replace(targets, owners=owners, count=len(numbers))
-        return cls(samples[~is_held], held, starts, relabelled, targets.owners)
+        given, hidden = _from_halves(held) if partial else _from_states(held)
+        starts, targets = _relabelled(held, given), _relabelled(held, hidden)
+        return cls(samples[~is_held], held, starts, targets, held.owners[torch.cat(hidden)])
 
     @property
     def short(self) -> bool:
@@ -132,7 +124,56 @@ class Holdout:
         return "short" if self.short else "long"
 
     def forecast(self, model: Model) -> Forecast:
-        if self.starts is not None:
-            blank = model.phases.new_zeros(self.starts.count, model.dim)
-            model = locate(replace(model, phases=blank), self.starts)
+        model = self._located(model)
         return Forecast(model.residuals(self.targets), inliers(model, self.targets), self.targets)
+
+    def expected_squares(self, model: Model) -> Tensor:
+        """The square error at each target of a short recording, if the model were true.
+
+        It is the noise of the target, and what the noise of its start does to the phases.
+        """
+        assert self.starts is not None
+        model, starts, targets = self._located(model), self.starts, self.targets
+        before, after = (model.tangents(model.angles(part)) for part in (starts, targets))
+        weighted = before * (starts.weights / model.noise**2)[..., None]
+        covariance = left_inverse(starts.per_recording(weighted.mT @ before))[targets.owners]
+        return model.noise**2 / targets.weights + (after @ covariance * after).sum(-1)
+
+    def _located(self, model: Model) -> Model:
+        if self.starts is None:
+            return model
+        blank = model.phases.new_zeros(self.starts.count, model.dim)
+        return locate(replace(model, phases=blank), self.starts)
+
+
+def _from_states(held: Samples) -> tuple[list[Tensor], list[Tensor]]:
+    """The rows that each forecast starts from and is judged on: one state, and those after it."""
+    observed = (held.weights > 0).sum(1)
+    starts, targets = [], []
+    for rows in _rows(held):
+        early = rows[: len(rows) // 2]
+        early = early[observed[early] == observed[early].max()]
+        for origin in early[:: -(-len(early) // ORIGINS)]:
+            ahead = rows[rows > origin]
+            starts.append(origin[None])
+            targets.append(ahead[:: -(-len(ahead) // MAX_TARGETS)])
+    return starts, targets
+
+
+def _from_halves(held: Samples) -> tuple[list[Tensor], list[Tensor]]:
+    """The same for channels that show part of the state: each half of a recording, and the other.
+
+    Backward counts as much as forward. Chaos forgets where it came from, and a torus does not.
+    """
+    early, late = zip(*(rows.tensor_split(2) for rows in _rows(held)), strict=True)
+    return [*early, *late], [*late, *early]
+
+
+def _rows(samples: Samples) -> tuple[Tensor, ...]:
+    return torch.arange(len(samples)).split(samples.lengths[samples.lengths > 0].tolist())
+
+
+def _relabelled(samples: Samples, groups: list[Tensor]) -> Samples:
+    """Each group of rows as a recording of its own."""
+    owners = torch.repeat_interleave(torch.tensor([len(rows) for rows in groups]))
+    return replace(samples[torch.cat(groups)], owners=owners, count=len(groups))

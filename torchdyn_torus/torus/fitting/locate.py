@@ -28,12 +28,10 @@ def locate(model: Model, samples: Samples) -> Model:
     present = samples.lengths > 0
     phases = model.phases.clone()
     phases[present] = _search(model, samples, present)
-    slopes = fourier.gradient(model.coefficients, model.wavevectors).flatten(1)
     for _ in range(POLISH_STEPS):
         model = replace(model, phases=phases)
         residuals = model.residuals(samples)
-        tangents = replace(model, coefficients=slopes).at(model.angles(samples))
-        tangents = tangents.unflatten(1, (-1, model.dim))
+        tangents = model.tangents(model.angles(samples))
         # Cauchy weights, so that a wild sample cannot drag its recording away.
         sizes = (residuals.square() * samples.weights / model.noise**2).mean(1, keepdim=True)
         weights = samples.weights / model.noise**2 / (1 + sizes / (9 * sizes.median() + 9))

@@ -91,6 +91,15 @@ def prepared(residuals: Tensor, samples: Samples) -> Tensor:
     return signal @ torch.linalg.eigh(signal.T @ signal).eigenvectors[:, -COMPONENTS:]
 
 
+def without(frequency: float, signal: Tensor, samples: Samples) -> Tensor:
+    """The signal less the tone of this frequency that best fits each recording and channel."""
+    angles = frequency * samples.times
+    waves = torch.stack([angles.cos(), angles.sin()], -1)[..., None]
+    gram, moments = (samples.per_recording(waves @ side) for side in (waves.mT, signal[:, None]))
+    amplitudes = torch.linalg.pinv(gram, hermitian=True) @ moments
+    return signal - (waves * amplitudes[samples.owners]).sum(1)
+
+
 def phases_at(frequency: float, signal: Tensor, samples: Samples) -> Tensor:
     """Each recording's phase: the common factor of its channels' complex amplitudes."""
     waves = torch.exp(-1j * frequency * samples.times)[:, None]

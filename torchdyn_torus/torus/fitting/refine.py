@@ -137,9 +137,7 @@ def frequency_errors(fit: LinearFit, samples: Samples) -> Tensor:
     """
     model = fit.model
     follow = _Linearisation.at(fit, samples).eliminate_phases(RIDGE)[0][..., :-1]
-    theta = model.angles(samples)
-    slopes = fourier.gradient(model.coefficients, model.wavevectors).flatten(1)
-    tangents = replace(model, coefficients=slopes).at(theta).unflatten(1, (-1, model.dim))
+    tangents = model.tangents(model.angles(samples))
     effects = tangents * samples.times[:, None, None] - tangents @ follow[samples.owners]
     unabsorbed = []
     for effect in effects.unbind(-1):

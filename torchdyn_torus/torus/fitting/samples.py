@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from .. import fourier
+from ..embedding import obstruction
 from ..series import Torus
 from .recordings import Recording
 
@@ -130,6 +131,11 @@ class Model:
     def dim(self) -> int:
         return len(self.frequencies)
 
+    @cached_property
+    def embeds(self) -> bool:
+        """Whether each state on the torus has one velocity."""
+        return self.dim > 0 and obstruction(self.torus()) is None
+
     def angles(self, samples: Samples) -> Tensor:
         """θ at each sample, (samples, dim)."""
         return self.phases[samples.owners] + samples.times[:, None] * self.frequencies
@@ -138,6 +144,11 @@ class Model:
         """K(θ) for θ of shape (points, dim)."""
         parts = theta.split(max(1, CHUNK // len(self.coefficients)))
         return torch.cat([fourier.basis(p, self.wavevectors) @ self.coefficients for p in parts])
+
+    def tangents(self, theta: Tensor) -> Tensor:
+        """DK(θ), (points, state, dim)."""
+        slopes = fourier.gradient(self.coefficients, self.wavevectors).flatten(1)
+        return replace(self, coefficients=slopes).at(theta).unflatten(1, (-1, self.dim))
 
     def residuals(self, samples: Samples) -> Tensor:
         """x − K(θ), and 0 where x is missing."""

@@ -2,12 +2,12 @@
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import chain
 
 import torch
 from torch import Tensor
 
-from ..embedding import obstruction
 from ..series import MAX_DIM
 from . import lattice, modes, periodogram, seeds
 from .holdout import Forecast, Holdout
@@ -33,6 +33,8 @@ PROGRESS = 0.01
 UNEXPLAINED = 0.3
 # The mean of e^{ik·θ} over the recordings, from which k·θ counts as the same in all of them.
 LOCKED = 0.7
+# Two tones in shared channels count as two if they drift this many radians apart in a recording.
+SLOWEST_BEAT = 1.0
 
 
 @dataclass(frozen=True)
@@ -43,34 +45,56 @@ class Candidate:
     forecast: Forecast
 
 
+@dataclass(frozen=True)
 class Search:
-    """One search for a torus. `frequencies`, if given, are held fixed."""
+    """One search for a torus.
 
-    def __init__(self, samples: Samples, frequencies: Tensor | None) -> None:
-        self.samples, self.frequencies = samples, frequencies
+    Attributes:
+        frequencies: Those to hold fixed, if any.
+        few: The recordings that the search runs on.
+        strongest: The frequency of their highest peak.
+        partial: Whether the channels may show only part of the state.
+    """
+
+    samples: Samples
+    frequencies: Tensor | None
+    few: Samples
+    band: periodogram.Band
+    strongest: float
+    partial: bool = False
+
+    @classmethod
+    def over(cls, samples: Samples, frequencies: Tensor | None) -> "Search":
         few = samples[samples.owners % -(-samples.count // MAX_RECORDINGS) == 0]
-        self.band = periodogram.Band.of(few)
-        power = self.band.power(periodogram.prepared(few.values, few), few)
-        self.holdout = Holdout.split(few, self.band.step * int(power.argmax()))
-        self.train = self.holdout.train.thinned(MAX_SAMPLES)
-        mean = Model.constant(samples)
+        band = periodogram.Band.of(few)
+        power = band.power(periodogram.prepared(few.values, few), few)
+        return cls(samples, frequencies, few, band, band.step * int(power.argmax()))
+
+    @cached_property
+    def holdout(self) -> Holdout:
+        return Holdout.split(self.few, self.strongest, self.partial)
+
+    @cached_property
+    def train(self) -> Samples:
+        return self.holdout.train.thinned(MAX_SAMPLES)
+
+    @cached_property
+    def constant(self) -> Candidate:
+        """The model with no angle, which any torus must beat."""
+        mean = Model.constant(self.samples)
         for _ in range(2):
             mean = fit_coefficients(mean, self.train[inliers(mean, self.train)]).model
-        self.constant = self._judged(mean)
+        return self._judged(mean)
 
     def run(self, dim: int | None) -> Candidate:
         """The best torus of this dimension, or of the dimension that the forecasts support."""
         best = latest = self.constant
-        geometric = []
-        if self.samples.count > 1:
-            geometric = seeds.geometric(
-                best.model, self.holdout.train, self.train, self.frequencies
-            )
+        fresh = self._fresh_starts()
         # A locked angle refines the basis instead of adding to it, and takes a turn too.
         for _ in range(2 * MAX_DIM):
             if latest.model.dim == (dim or MAX_DIM):
                 break
-            starts = [*chain(*geometric[latest.model.dim : latest.model.dim + 1])]
+            starts = [*chain(*fresh[latest.model.dim : latest.model.dim + 1])]
             starts += seeds.spectral(latest.model, self.train, self.band, self.frequencies)
             if not starts:
                 break
@@ -80,7 +104,7 @@ class Search:
                 if dim is None:
                     break
                 reduced = grown
-            if dim is None and self._is_family(reduced.model):
+            if dim is None and self.is_family(reduced.model):
                 break
             latest = reduced
             if dim or not best.model.dim or self.beats(latest, best):
@@ -117,6 +141,15 @@ class Search:
         removed = second.forecast.mean_squares(kept) - first.forecast.mean_squares(kept)
         matters = gain > -math.log(1 - SHARE_OF_ERROR) or removed.mean() > SHARE_OF_VARIANCE
         return gain > min(CONFIDENCE * error, math.log(DECISIVE)) and bool(matters)
+
+    def _fresh_starts(self) -> list[list[Model]]:
+        """Starts of 1, 2, ... angles that owe nothing to the search so far."""
+        mean = self.constant.model
+        if self.partial and self.frequencies is None:
+            return seeds.tones(mean, self.train, self.band)
+        if self.partial or self.samples.count == 1:
+            return []
+        return seeds.geometric(mean, self.holdout.train, self.train, self.frequencies)
 
     def _explained(self, candidate: Candidate) -> bool:
         """Whether the search can end at this torus, once a further angle has not helped."""
@@ -178,12 +211,13 @@ class Search:
                 return candidate if self.beats(candidate, reduced) else reduced
         return candidate
 
-    def _is_family(self, model: Model) -> bool:
+    def is_family(self, model: Model) -> bool:
         """Whether an angle merely stands in for the amplitude of another.
 
         Two tones too close to tell apart add up to one whose size differs between recordings, or
         drifts in one. That fits any decay or family of cycles. Two real oscillators at such
         frequencies differ from it by having channels of their own.
         """
-        close = lattice.relations(model, math.pi / self.train.span).abs().sum(1) <= 2
-        return bool(close.any()) and obstruction(model.torus()) is not None
+        turn = SLOWEST_BEAT if self.partial else math.pi
+        close = lattice.relations(model, turn / self.train.span).abs().sum(1) <= 2
+        return bool(close.any()) and not model.embeds

@@ -36,6 +36,24 @@ def spectral(
     return [min(models, key=lambda option: float(option.noise.log().sum()))]
 
 
+def tones(constant: Model, train: Samples, band: periodogram.Band) -> list[list[Model]]:
+    """Models of the 1, 2, ... strongest tones, each removed with a free size in every recording.
+
+    `spectral` lets a harmonic of one angle take over another angle that is near it in frequency.
+    These starts have all their angles before they have any harmonic.
+    """
+    signal = periodogram.prepared(constant.residuals(train), train)
+    model, found = constant, []
+    for _ in range(MAX_DIM):
+        if not (peaks := band.peaks(signal, train, 1)):
+            break
+        model = model.with_angle(peaks[0], periodogram.phases_at(peaks[0], signal, train))
+        signal = periodogram.without(peaks[0], signal, train)
+        # With one angle, `spectral` gives the same start.
+        found.append([fit_coefficients(model, train).model] if model.dim > 1 else [])
+    return found
+
+
 def geometric(
     constant: Model, unthinned: Samples, train: Samples, given: Tensor | None
 ) -> list[list[Model]]:

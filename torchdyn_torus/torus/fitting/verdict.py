@@ -8,7 +8,6 @@ from scipy import stats
 from torch import Tensor
 
 from ...errors import NoTorusError
-from ..embedding import obstruction
 from ..series import MAX_DIM
 from . import features
 from .locate import locate
@@ -39,6 +38,12 @@ RIVAL_LAGS = (1.0, 0.3)
 # A long one has shown that it keeps phase, so its amplitude may wander further.
 RIVAL_SHARE = 0.6
 MAX_DEPARTURE = {"short": 0.04, "long": 0.2}
+# Half a recording leaves a torus free enough to pass for chaos, so its mean square error may be at
+# most this many times that of independent noise, plus so many standard errors. Errors under the
+# last size pass in any case: they are those of the modes left out of clean data.
+MAX_EXCESS = 1.2
+EXCESS_CONFIDENCE = 3.5
+NEGLIGIBLE = 0.005
 # Recordings hold transients when chance would make so many of them start worse this rarely.
 TRANSIENT_LEVEL = 1e-3
 
@@ -59,25 +64,22 @@ class Evidence:
 def judge(search: Search, candidate: Candidate, dim: int | None) -> Evidence:
     """The evidence for the torus, or a `NoTorusError` that gives the reason against it."""
     model, forecast, short = candidate.model, candidate.forecast, search.holdout.short
-    embedded = model.dim > 0 and obstruction(model.torus()) is None
-    alive = search.samples.values.any(0)
+    embedded = model.embeds
     error = model.size(forecast.mean_squares(forecast.ordinary))
     evidence = Evidence(error, _departure(search, model) if embedded else 0.0)
     reason = _objection(search, candidate, evidence)
-    if reason is None and short and not embedded:
+    if reason is None and search.partial:
+        reason = _objection_in_part(search, candidate)
+    elif reason is None and short and not embedded:
         reason = "the best torus crosses itself, as it does when fitted to chaos or decay."
     if reason is None and dim not in (None, model.dim):
         reason = f"only {model.dim} of the {dim} frequencies show. Leave dim out."
     if reason is None:
         return evidence
-    if (
-        short
-        and int(alive.sum()) <= 2 * MAX_DIM
-        and (not embedded or error > NOTABLE_ERROR["short"])
-    ):
+    if search.partial and not embedded and search.samples.values.any(0).sum() <= 2 * MAX_DIM:
         reason += (
-            " Recordings this short must show the whole state. If the system has more variables "
-            "than x has channels, add channels such as velocities or delayed copies x(t − τ)."
+            " If the system has more variables than x has channels, record for longer or add "
+            "channels such as velocities."
         )
     raise NoTorusError(f"No torus describes these recordings: {reason}")
 
@@ -111,6 +113,12 @@ def _objection(search: Search, candidate: Candidate, evidence: Evidence) -> str 
             "of their spread. That happens with transients, chaos, decay and families of orbits. "
             "If the recordings settle on an oscillation, pass their settled parts."
         )
+    unequal = model.size(_size_variance(model, search.train[inliers(model, search.train)]))
+    if unequal > MAX_DEPARTURE["long"]:
+        return (
+            f"the recordings differ in amplitude by {unequal:.2g} of their spread, as they do on "
+            "a family of orbits. If their gains differ, scale each to the same size."
+        )
     errors = candidate.forecast.errors
     residual, typical = (
         model.size(model.noise**2),
@@ -128,6 +136,54 @@ def _objection(search: Search, candidate: Candidate, evidence: Evidence) -> str 
             "or slow drift; otherwise the data is probably chaotic."
         )
     return None
+
+
+def _objection_in_part(search: Search, candidate: Candidate) -> str | None:
+    """What speaks against a torus that cannot be checked against single states."""
+    model, forecast, targets = candidate.model, candidate.forecast, search.holdout.targets
+    if search.frequencies is None and search.is_family(model):
+        return (
+            "two of the best frequencies are too close for recordings this short to tell them "
+            "from one oscillation that decays, or that differs in size between recordings."
+        )
+    counted = forecast.ordinary[:, None] & (targets.weights > 0).expand_as(targets.values)
+    expected = search.holdout.expected_squares(model) * whiteness(model, search.train)
+    excess = (forecast.errors**2 / expected).where(counted, torch.nan).nanmean(0)
+    limits = MAX_EXCESS + EXCESS_CONFIDENCE * (2 / counted.sum(0)).sqrt()
+    failed = (excess > limits) & (forecast.mean_squares(forecast.ordinary) > NEGLIGIBLE**2)
+    if failed.any():
+        return (
+            "forecasts of half a recording from its other half miss by "
+            f"{excess[failed].max().sqrt():.2g} times what noise explains. That happens with "
+            "transients, chaos, decay and families of orbits."
+        )
+    return None
+
+
+def whiteness(model: Model, samples: Samples) -> Tensor:
+    """The share of each channel's residual variance that looks like independent noise.
+
+    The rest carries on from one sample to the next, or scales a recording's whole oscillation.
+    """
+    samples = samples[inliers(model, samples)]
+    seen = (samples.weights > 0).expand_as(samples.values)
+    residuals = model.residuals(samples) * samples.weights.sqrt()
+    paired = (samples.owners.diff() == 0)[:, None] & seen[1:] & seen[:-1]
+    jumps = (residuals.diff(dim=0).square() * paired).sum(0) / (2 * paired.sum(0))
+    variance = residuals.square().sum(0) / seen.sum(0)
+    white = jumps.minimum(variance - _size_variance(model, samples))
+    return (white / variance).nan_to_num(1).clamp(max=1)
+
+
+def _size_variance(model: Model, samples: Samples) -> Tensor:
+    """Each channel's residual variance that is due to recordings of different amplitude."""
+    roots, count = samples.weights.sqrt(), (samples.weights > 0).sum(0)
+    residuals = model.residuals(samples) * roots
+    waves = (model.at(model.angles(samples)) - model.coefficients[0]) * roots
+    gains = samples.per_recording(waves * residuals) ** 2 / samples.per_recording(waves**2)
+    total = residuals.square().sum(0)
+    rest = (total - gains.nansum(0)) / (count - gains.isfinite().sum(0))
+    return (total / count - rest).nan_to_num(0).clamp(min=0)
 
 
 def transient(model: Model, samples: Samples) -> float:
