@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from .torus.stability.newton import find_torus
     from .torus.stability.normal import NormalFrame, normal_frame
     from .waves.laplacian import apply_laplacian
+    from .waves.regression import WaveRegression
+    from .waves.scan import WaveScan
     from .waves.wfb import WFB
 
 _HOMES = {
@@ -28,6 +30,8 @@ _HOMES = {
     "NormalFrameMonitor": ".plugins.monitor",
     "LaplacianCorrection": ".plugins.laplacian",
     "WFB": ".waves.wfb",
+    "WaveRegression": ".waves.regression",
+    "WaveScan": ".waves.scan",
     "apply_laplacian": ".waves.laplacian",
     "NoTorusError": ".errors",
     "NoTorusWarning": ".errors",
@@ -53,6 +57,8 @@ __all__ = [
     "TorusFit",
     "TorusLoss",
     "TorusRegularizer",
+    "WaveRegression",
+    "WaveScan",
     "apply_laplacian",
     "find_torus",
     "fit_torus",

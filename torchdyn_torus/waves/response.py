@@ -161,9 +161,9 @@ def _by_autograd(
 
 
 def is_transformed() -> bool:
-    """Whether export, `torch.func` or forward-mode autograd is at work. They need plain tensors."""
+    """Whether `torch.func` or forward-mode autograd is at work. They need ordinary operations."""
     dual = torch.autograd.forward_ad._current_level >= 0
-    return dual or torch.compiler.is_exporting() or torch._C._are_functorch_transforms_active()
+    return dual or torch._C._are_functorch_transforms_active()
 
 
 def _is_batched(upstream: Tensor) -> bool:

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from contextlib import nullcontext
 from functools import partial
 from typing import Any, Self
 
@@ -10,7 +9,7 @@ import torch
 from einops import rearrange
 from torch import Tensor, nn
 
-from . import response
+from . import inputs, response
 from .tally import Tally
 
 RULES = ("add", "replace")
@@ -103,14 +102,16 @@ class WFB(nn.Module):
         dtype = self.frequency.dtype
         work = torch.promote_types(dtype, torch.float32)
         dt = torch.as_tensor(dt, dtype=work, device=x.device)
-        self._check_shapes(x, dt, mask)
+        inputs.check_features(x, self.in_features)
+        inputs.check_intervals(x, dt)
+        inputs.check_mask(x, mask)
         clock = dt.expand(x.shape[:-1]).reshape(1, -1)
         clock = torch.constant_pad_nd(clock, (0, 0, 0, 2), 1)
         if mask is not None:
             x, clock = x.where(mask[..., None], 0), clock.where(mask.reshape(-1), 0)
         mixed = torch.is_autocast_enabled(x.device.type)
         flat = rearrange(x.to(dtype) if mixed else x, "... feature -> (...) feature")
-        with torch.autocast(x.device.type, enabled=False) if mixed else nullcontext():
+        with inputs.without_autocast(x.device):
             waves = self._respond(flat, clock)
         waves = waves.to(dtype).view(*x.shape[:-1], self.channels)
         return waves if mask is None else waves.where(mask[..., None], 0)
@@ -137,6 +138,7 @@ class WFB(nn.Module):
             waves = response.Waves(*(value.to(clock.dtype) for value in waves))
         compiling = torch.compiler.is_compiling()
         plain = not torch.is_grad_enabled() or response.is_transformed()
+        plain = plain or torch.compiler.is_exporting()
         counted = counted and not plain
         # An adjoint solver calls the layer during `backward`, and asks autograd for the
         # parameters' gradients alone. So there the sums cannot reach the tally's leaf.
@@ -153,22 +155,6 @@ class WFB(nn.Module):
         if nested:
             values.register_hook(partial(self.tally.add, sums.detach()))
         return values
-
-    def _check_shapes(self, x: Tensor, dt: Tensor, mask: Tensor | None) -> None:
-        if x.ndim == 0 or x.shape[-1] != self.in_features:
-            raise ValueError(f"x has shape {tuple(x.shape)}. Expected (..., {self.in_features}).")
-        leading = tuple(x.shape[:-1])
-        sizes = zip(dt.shape, leading, strict=False)
-        if dt.ndim and (dt.ndim != len(leading) or any(a != 1 and a != b for a, b in sizes)):
-            raise ValueError(
-                f"dt has shape {tuple(dt.shape)} but x has shape {tuple(x.shape)}. Pass a scalar "
-                f"or a dt of shape {leading}, with a size of 1 on any axis that it is shared along."
-            )
-        if mask is not None and (mask.dtype != torch.bool or mask.shape != leading):
-            raise ValueError(
-                f"mask is {mask.dtype} of shape {tuple(mask.shape)} but x has shape "
-                f"{tuple(x.shape)}. Pass a boolean mask of shape {leading}, True where observed."
-            )
 
     # The tally follows the parameters when they are moved, cast, replaced or copied.
 
