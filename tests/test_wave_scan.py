@@ -8,7 +8,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from torchdyn_torus import WaveScan
-from torchdyn_torus.waves.scan import ScanState
+from torchdyn_torus.waves import scan
 
 
 def make(length=11):
@@ -48,6 +48,16 @@ def test_values_and_gradients_are_those_of_the_sum(length):
     assert_close(*(torch.autograd.grad(v, leaves, upstream) for v in (values, expected)))
 
 
+@pytest.mark.parametrize("rows", [0, slice(1), slice(None)])
+@pytest.mark.parametrize("masked", [False, True])
+def test_a_batch_in_blocks_gives_the_same_values(monkeypatch, rows, masked):
+    layer, x, t = make()
+    mask = x[..., 0] < 0.5 if masked else None
+    expected = layer(x, t[rows], mask)
+    monkeypatch.setattr(scan, "BLOCK", 3 * 11 * layer.channels)
+    assert_close(layer(x, t[rows], mask), expected)
+
+
 def test_the_future_reaches_nothing():
     layer, x, t = make()
     expected = layer(x, t)
@@ -70,7 +80,7 @@ def test_streaming_gives_the_same_values(masked):
 
 def test_a_stream_carries_on_from_a_sequence():
     layer, x, t = make()
-    state = ScanState(layer(x[:, :5], t[:, :5])[:, -1])
+    state = scan.ScanState(layer(x[:, :5], t[:, :5])[:, -1])
     assert_close(stream(layer, x[:, 5:], t.diff()[:, 4:], state=state), layer(x, t)[:, 5:])
 
 

@@ -13,6 +13,8 @@ import torch
 from einops import einsum
 from torch import Tensor
 
+from .tracing import is_batched
+
 # As a tensor, since torch would make one from a Python number at every call.
 _MINUS_ONE = torch.tensor(-1.0, device="cpu")
 
@@ -119,7 +121,7 @@ class Fused(torch.autograd.Function):
             return None, None, tally, None, *[None] * len(waves)
         if (
             torch.is_grad_enabled()
-            or _is_batched(upstream)
+            or is_batched(upstream)
             or torch.is_autocast_enabled(states.device.type)
         ):
             by_states, by_clock, by_waves = _by_autograd(upstream, z, clock, layer, counts)
@@ -158,14 +160,3 @@ def _by_autograd(
     upstream = upstream + 0 * counts.sum().nan_to_num(0, 0, 0)
     with torch.autocast(z.device.type, enabled=False):
         return torch.func.vjp(respond, z, clock, waves)[1](upstream)
-
-
-def is_transformed() -> bool:
-    """Whether `torch.func` or forward-mode autograd is at work. They need ordinary operations."""
-    dual = torch.autograd.forward_ad._current_level >= 0
-    return dual or torch._C._are_functorch_transforms_active()
-
-
-def _is_batched(upstream: Tensor) -> bool:
-    functorch = torch._C._functorch
-    return functorch.is_legacy_batchedtensor(upstream) or functorch.is_batchedtensor(upstream)

@@ -7,7 +7,7 @@ import torch
 from einops import einsum
 from torch import Tensor
 
-from .response import is_transformed
+from .tracing import is_traced
 
 
 def ridge(design: Tensor, values: Tensor) -> Callable[[Tensor, Tensor], Tensor]:
@@ -42,7 +42,7 @@ def _solve(matrix: Tensor, noise: Tensor, vector: Tensor) -> Tensor:
     """(matrix + noise · I)⁻¹ vector. It raises no error, so that a NaN propagates."""
     identity = torch.eye(matrix.shape[-1], dtype=matrix.dtype, device=matrix.device)
     matrix, column = matrix.addcmul(noise[..., None], identity), vector[..., None]
-    if torch.compiler.is_compiling() or is_transformed():
+    if is_traced():
         return torch.cholesky_solve(column, torch.linalg.cholesky_ex(matrix).L)[..., 0]
     return _Factored.apply(matrix, torch.linalg.cholesky_ex(matrix.detach()).L, column)[..., 0]
 

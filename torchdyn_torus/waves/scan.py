@@ -1,6 +1,7 @@
 """A layer that carries damped waves along an irregularly sampled sequence."""
 
 import math
+from itertools import repeat
 from typing import Any, NamedTuple
 
 import torch
@@ -8,13 +9,16 @@ from torch import Tensor, nn
 
 from . import inputs, recurrence
 from .bank import Bank
-from .response import is_transformed
+from .tracing import is_traced
 
 # The first decay rates, in units of the channels' spacing. At this width neighbouring channels
 # cross at half power, so together they pass every frequency.
 DECAY = 0.5
 # The spread of the first inputs. About ten observations in memory then give waves of size 1.
 GAIN = 0.3
+# On a CPU a large batch goes in blocks of this many waves. They stay in cache, which about halves
+# the time.
+BLOCK = 2**18
 
 
 class ScanState(NamedTuple):
@@ -101,11 +105,14 @@ class WaveScan(nn.Module):
         inputs.check_features(x, self.in_features)
         inputs.check_mask(x, mask)
         with inputs.without_autocast(x.device):
-            rates = self._rates()
-            elapsed = _since_last_observation(t, mask).to(rates.dtype)
-            intervals = _forwards(elapsed if mask is None else elapsed.where(mask, 0))
-            waves = recurrence.accumulate(rates, intervals, self._inputs(x, intervals, mask))
-            return self._output(rates, waves, elapsed, mask)
+            if is_traced() or x.ndim < 3 or not x.is_cpu:
+                return self._scan(x, t, mask)
+            rows = max(1, BLOCK // max(1, x.shape[1:-1].numel() * self.channels))
+            if len(x) <= rows:
+                return self._scan(x, t, mask)
+            times = t.split(rows) if t.ndim > 1 and len(t) > 1 else repeat(t)
+            masks = repeat(None) if mask is None else mask.split(rows)
+            return torch.cat(list(map(self._scan, x.split(rows), times, masks)))
 
     def step(
         self,
@@ -139,13 +146,20 @@ class WaveScan(nn.Module):
             elapsed = idle + (dt if mask is None else dt.where(mask | dt.isfinite(), 0))
             moving = ~idle.isneginf() if mask is None else ~idle.isneginf() & mask
             intervals = _forwards(elapsed.where(moving, 0))
-            waves = recurrence.advance(rates, intervals, state.waves.unflatten(-1, (-1, 2)))
-            waves = waves + self._inputs(x, intervals, mask)
+            waves = state.waves.to(rates.dtype).unflatten(-1, (-1, 2))
+            waves = recurrence.advance(rates, intervals, waves) + self._inputs(x, intervals, mask)
             state = ScanState(waves.flatten(-2), 0.0 if mask is None else elapsed.where(~mask, 0))
             return self._output(rates, waves, elapsed, mask), state
 
     def extra_repr(self) -> str:
         return f"{self.in_features}, {self.channels}"
+
+    def _scan(self, x: Tensor, t: Tensor, mask: Tensor | None) -> Tensor:
+        rates = self._rates()
+        elapsed = _since_last_observation(t, mask).to(rates.dtype)
+        intervals = _forwards(elapsed if mask is None else elapsed.where(mask, 0))
+        waves = recurrence.accumulate(rates, intervals, self._inputs(x, intervals, mask))
+        return self._output(rates, waves, elapsed, mask)
 
     def _rates(self) -> Tensor:
         return torch.stack([-self.decays, self.frequencies], 1)
@@ -181,7 +195,7 @@ def _since_last_observation(t: Tensor, mask: Tensor | None) -> Tensor:
 def _forwards(intervals: Tensor) -> Tensor:
     """Refuse negative intervals, over which waves would grow. Traced code gets NaN instead."""
     backwards = intervals < 0
-    if torch.compiler.is_compiling() or is_transformed():
+    if is_traced():
         return intervals.masked_fill(backwards, math.nan)
     if backwards.any():
         raise ValueError(

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from . import inputs, response
 from .tally import Tally
+from .tracing import is_transformed
 
 RULES = ("add", "replace")
 # The parameters that the Laplacian correction reaches, in the order of `response.sums`.
@@ -137,8 +138,7 @@ class WFB(nn.Module):
         if waves.frequency.dtype != clock.dtype:
             waves = response.Waves(*(value.to(clock.dtype) for value in waves))
         compiling = torch.compiler.is_compiling()
-        plain = not torch.is_grad_enabled() or response.is_transformed()
-        plain = plain or torch.compiler.is_exporting()
+        plain = not torch.is_grad_enabled() or is_transformed() or torch.compiler.is_exporting()
         counted = counted and not plain
         # An adjoint solver calls the layer during `backward`, and asks autograd for the
         # parameters' gradients alone. So there the sums cannot reach the tally's leaf.
