@@ -70,6 +70,13 @@ def duffing(damping: float) -> Field:
     return field
 
 
+def two_rings(x: Tensor) -> Tensor:
+    """Two cycles that attract: of radius 1 at the frequency 2, and of radius 2 at 1.3."""
+    radius = x.norm(dim=-1, keepdim=True)
+    growth = -(radius - 1) * (radius - 1.5) * (radius - 2) * 2 / radius
+    return growth * x + (2.7 - 0.7 * radius) * torch.stack([-x[..., 1], x[..., 0]], -1)
+
+
 @dataclass(frozen=True)
 class System:
     """A field, where to release it, and its frequencies where they are known exactly."""

@@ -9,6 +9,9 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, TensorDataset
 from torchdyn.core import NeuralODE
 
+# The tests' --device option changes it.
+DEFAULTS = {"accelerator": "cpu", "devices": 1}
+
 
 def network(size: int, width: int = 64, seed: int = 0) -> nn.Sequential:
     torch.manual_seed(seed)
@@ -24,10 +27,10 @@ def neural_ode(field: nn.Module, solver: str = "rk4", **options) -> NeuralODE:
 class Steps:
     """The training logic, for a LightningModule of either namespace."""
 
-    def __init__(self, t: Tensor, net: nn.Module, anneal_over: int | None = None) -> None:
+    def __init__(self, t: Tensor, net: nn.Module, anneal_over: int | None = None, **ode) -> None:
         super().__init__()
         self.times, self.anneal_over = t, anneal_over
-        self.net, self.node = net, neural_ode(net)
+        self.net, self.node = net, neural_ode(net, **ode)
 
     def loss(self, x: Tensor) -> Tensor:
         return (self.node.trajectory(x[:, 0], self.times).transpose(0, 1) - x).square().mean()
@@ -55,8 +58,8 @@ def loader(x: Tensor, batch: int = 64, shuffle: bool = False) -> DataLoader:
 
 
 def trainer(*callbacks, host=lightning, **options) -> lightning.Trainer:
-    """A Trainer on the CPU that prints and writes nothing unless asked to."""
+    """A Trainer that prints and writes nothing unless asked to."""
     quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
     saves = any(type(callback).__name__ == "ModelCheckpoint" for callback in callbacks)
-    defaults = {**quiet, "enable_checkpointing": saves, "accelerator": "cpu"}
+    defaults = {**quiet, "enable_checkpointing": saves, **DEFAULTS}
     return host.Trainer(callbacks=list(callbacks), **{**defaults, **options})

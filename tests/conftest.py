@@ -11,11 +11,21 @@ from matplotlib import pyplot
 
 from torchdyn_torus import Torus
 
+import training
+
 matplotlib.use("Agg")
 torch.set_num_threads(1)
 logging.disable(logging.INFO)
 settings.register_profile("quick", derandomize=True, max_examples=8, deadline=None, database=None)
 settings.load_profile("quick")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--device", default="cpu", help="where Trainers run: cpu, cuda or mps")
+
+
+def pytest_configure(config):
+    training.DEFAULTS["accelerator"] = config.getoption("--device")
 
 
 @pytest.fixture(autouse=True)

@@ -9,17 +9,20 @@ from lightning.pytorch.callbacks import LambdaCallback
 from torch.testing import assert_close
 
 import torchdyn_torus
-from torchdyn_torus.fields import Field, runge_kutta
+from torchdyn_torus.fields import Field
 from torchdyn_torus.plugins import host
+from torchdyn_torus.stepping import SOLVERS, advance
 
 from training import Learner, loader, network, neural_ode, trainer
 
 T, X = 0.1 * torch.arange(3), torch.ones(8, 3, 2)
 
 
-def test_our_runge_kutta_is_torchdyns():
-    node, x = neural_ode(network(2)), torch.randn(5, 2)
-    assert_close(runge_kutta(Field(node), x, 0.5, 4), node.trajectory(x, 0.5 * torch.arange(5))[-1])
+@pytest.mark.parametrize("solver", SOLVERS.values())
+def test_our_steps_are_torchdyns_at_torchdyns_stage_times(solver):
+    node, x = neural_ode(lambda t, x, args: t.sin() * x.flip(1), solver), torch.randn(5, 2)
+    ours = advance(lambda share, y: node.vf(torch.tensor(1 + share / 2), y), x, 0.5, solver)
+    assert_close(ours, node.trajectory(x, torch.tensor([1, 1.5]))[-1])
 
 
 def test_the_field_of_a_second_order_ode_includes_the_velocities():
@@ -39,17 +42,6 @@ def test_the_field_of_a_second_order_ode_includes_the_velocities():
 )
 def test_functions_of_state_or_of_time_and_state(function):
     assert Field(function)(torch.ones(1, 1)) == -1
-
-
-@pytest.mark.parametrize(
-    ("solver", "times", "step"),
-    [("rk4", [0, 0.25, 0.5], 0.25), ("rk4", [0, 0.25, 1], None), ("dopri5", [0, 0.25, 0.5], None)],
-)
-def test_only_even_runge_kutta_steps_are_recorded(solver, times, step):
-    node = neural_ode(network(2), solver)
-    recorder = host.StepRecorder(node)
-    node(torch.ones(1, 2), torch.tensor(times))
-    assert recorder.close() == step
 
 
 @pytest.mark.parametrize("limit", [{"max_steps": 5}, {"max_epochs": 2}])

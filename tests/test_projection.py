@@ -54,10 +54,9 @@ def test_the_kernel_is_the_dense_gram_matrix(block, monkeypatch):
 
 
 def test_the_target_is_the_linearised_stuart_landau_field(clifford):
-    around = tube.Tube.around(clifford, 1e-3, rate=1.0)
-    _, points, targets = around.draw(100, torch.Generator().manual_seed(0))
-    exact = rotors(*clifford.frequencies.tolist())(points * around.unit)
-    assert_close(targets * around.unit, exact, atol=5e-6, rtol=0)
+    around = tube.Tube(clifford, 1e-3, rate=1.0, forced=False)
+    points, targets = around.draw(100, torch.Generator().manual_seed(0), 1.0, None)
+    assert_close(targets, rotors(*clifford.frequencies.tolist())(points), atol=5e-6, rtol=0)
 
 
 def test_an_untrained_network_forecasts_after_projection(clifford):

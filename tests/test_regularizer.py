@@ -2,6 +2,7 @@ import csv
 import subprocess
 import sys
 import warnings
+from pathlib import Path
 
 import lightning
 import pytest
@@ -107,6 +108,17 @@ def test_a_resumed_run_ends_like_an_unbroken_one(regularizer, final, tmp_path):
     assert same(resumed.state_dict(), final)
 
 
+def test_a_checkpoint_of_format_1_resumes_from_its_live_weights(circle):
+    path = Path(__file__).parent / "stored" / "regularizer-format-1.ckpt"
+    (stored,) = torch.load(path, weights_only=True)["callbacks"].values()
+    seen = []
+    look = LambdaCallback(on_train_epoch_start=lambda _, m: seen.append(m.net[0].weight.clone()))
+    callback, model = TorusRegularizer(torus=circle), Learner(T, network(2, 16))
+    trainer(callback, look, max_steps=3).fit(model, loader(X[..., :2]), ckpt_path=path)
+    assert torch.equal(seen[0].cpu(), stored["live"]["vf.vf.0.weight"])
+    assert callback.projection.stepping.size == stored["step"]
+
+
 def test_a_checkpoint_made_after_fit_resumes_too(regularizer, final, tmp_path):
     train(regularizer, max_steps=7).trainer.save_checkpoint(tmp_path / "after.ckpt")
     assert holds_phase(torch.load(tmp_path / "after.ckpt", weights_only=True)["state_dict"])
@@ -147,18 +159,19 @@ def test_phase_holds_under_the_coarse_step_that_it_was_trained_with(circle):
     horizon = 0.5 * torch.arange(400)
     misses = model.node.trajectory(x[:, 0], horizon)[-1] - circle.forecast(x[:, 0], horizon)[:, -1]
     assert misses.abs().max() < 0.03  # Runge–Kutta alone would lose 0.7 radians.
-    assert "step" not in vars(model.node.solver)
+    assert "sync_device_dtype" not in vars(model.node.solver)
 
 
 @pytest.mark.parametrize(
     ("recordings", "message"),
     [
         (lambda: record(NO_TORUS["chaos"]), "No torus describes"),
-        (lambda: record(SYSTEMS["two rotors"], kick=0.2), "settled parts"),
+        (lambda: record(NO_TORUS["decay"], samples=41), "No torus describes"),
+        (lambda: record(NO_TORUS["family"], samples=41), "No torus describes"),
         (lambda: (lambda t, x: (t, x[..., :1]))(*record(SYSTEM, 4, 100)), "Add channels"),
-        (lambda: (lambda t, x: (t, x[..., ::2]))(*record(SYSTEMS["two rotors"])), "add channels"),
+        (lambda: (lambda t, x: (t, x[..., ::2]))(*record(SYSTEMS["two rotors"])), "Add channels"),
     ],
-    ids=["chaos", "transients", "one channel", "half the state"],
+    ids=["chaos", "decay", "family", "one channel", "half the state"],
 )
 def test_it_stands_down_with_one_warning_and_no_change(recordings, message):
     t, x = recordings()
@@ -207,8 +220,12 @@ def test_a_state_of_another_size_is_refused_before_training(circle):
     assert runner.global_step == 0
 
 
-def test_it_needs_recordings_or_a_torus(circle):
-    for arguments in ({}, {"t": T}, {"t": T, "x": X, "torus": circle}):
+def test_it_takes_one_source_of_data(circle):
+    for arguments in (
+        {"t": T},
+        {"torus": circle, "select": print},
+        {"t": T, "x": X, "torus": circle},
+    ):
         with pytest.raises(ValueError, match="either"):
             TorusRegularizer(**arguments)
 

@@ -7,7 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from .errors import NoTorusError, NoTorusWarning, ProjectionWarning
+    from .errors import NoTorusError, NoTorusWarning, ProjectionWarning, SolverWarning
     from .plugins.laplacian import LaplacianCorrection
     from .plugins.monitor import NormalFrameMonitor
     from .plugins.regularizer import TorusRegularizer
@@ -37,6 +37,7 @@ _HOMES = {
     "NoTorusWarning": ".errors",
     "Projection": ".torus.projecting.projection",
     "ProjectionWarning": ".errors",
+    "SolverWarning": ".errors",
     "Torus": ".torus.series",
     "TorusFit": ".torus.fitting.fit",
     "TorusRegularizer": ".plugins.regularizer",
@@ -53,6 +54,7 @@ __all__ = [
     "NormalFrameMonitor",
     "Projection",
     "ProjectionWarning",
+    "SolverWarning",
     "Torus",
     "TorusFit",
     "TorusLoss",

@@ -11,3 +11,7 @@ class NoTorusWarning(UserWarning):
 
 class ProjectionWarning(UserWarning):
     """A network could not be made to hold the torus, so its weights were left as they were."""
+
+
+class SolverWarning(UserWarning):
+    """The network holds the torus, but the NeuralODE's own solver would lose phase on it."""

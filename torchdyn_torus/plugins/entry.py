@@ -10,7 +10,7 @@ from importlib import import_module
 
 VARIABLE = "TORCHDYN_TORUS"
 # What the variable may ask for, and each callback's public name.
-CHOICES = {"monitor": "NormalFrameMonitor"}
+CHOICES = {"regularizer": "TorusRegularizer", "monitor": "NormalFrameMonitor"}
 
 
 def callbacks() -> list[object]:

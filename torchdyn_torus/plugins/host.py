@@ -2,14 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import lightning.pytorch
 import pytorch_lightning
 import torch
 from torch import Tensor, nn
 
-from ..fields import is_neural_ode
+from ..fields import Field, is_neural_ode
 
 if TYPE_CHECKING:
     _Older = object
@@ -25,12 +25,55 @@ class Callback(lightning.pytorch.Callback, _Older):
 
 Trainer = lightning.pytorch.Trainer
 
-# Solver steps within this share of each other are one step, rounded differently.
-EVEN = 1e-3
+# Strategies under which no process holds all of a field's weights.
+SHARDED = {"FSDPStrategy", "XLAFSDPStrategy", "DeepSpeedStrategy", "ModelParallelStrategy"}
+STOCHASTIC = (
+    "The model is a neural SDE, whose noise makes its phase diffuse, so that no torus is "
+    "invariant. Use a NeuralODE."
+)
+Value = TypeVar("Value")
+Twin = TypeVar("Twin", bound=Callback)
+
+
+def is_a(candidate: object, names: set[str]) -> bool:
+    """`isinstance` by the names of classes, which the two namespaces share."""
+    return any(kind.__name__ in names for kind in type(candidate).__mro__)
+
+
+def check_every(every: int | None) -> None:
+    if every is not None and every < 1:
+        raise ValueError(f"every is {every}. Pass a positive number of steps, or leave it out.")
+
+
+def check_unsharded(trainer: Trainer) -> None:
+    if is_a(trainer.strategy, SHARDED):
+        raise ValueError(
+            f"{type(trainer.strategy).__name__} splits the weights between processes, and a "
+            'torus needs the whole field. Use strategy="ddp".'
+        )
+
+
+def gathered(trainer: Trainer, value: Value) -> list[Value]:
+    """The value of each process, in order of rank."""
+    values = [value] * trainer.world_size
+    if trainer.world_size > 1:
+        torch.distributed.all_gather_object(values, value)
+    return values
 
 
 def find_field(model: nn.Module, choice: str | nn.Module | None) -> nn.Module:
     """The chosen submodule of the user's model, or else its only NeuralODE."""
+    field = _chosen(model, choice)
+    if any(map(_is_stochastic, field.modules())):
+        raise ValueError(STOCHASTIC)
+    return field
+
+
+def _is_stochastic(module: nn.Module) -> bool:
+    return is_a(module, {"NeuralSDE", "SDEFunc"}) or hasattr(module, "sde_type")
+
+
+def _chosen(model: nn.Module, choice: str | nn.Module | None) -> nn.Module:
     modules = dict(model.named_modules(remove_duplicate=False))
     found = [name for name, module in model.named_modules() if is_neural_ode(module)]
     if choice is None and len(found) == 1:
@@ -45,15 +88,29 @@ def find_field(model: nn.Module, choice: str | nn.Module | None) -> nn.Module:
         raise ValueError(f"{given} is no submodule of {owner}. Its NeuralODEs are {found}.")
     if found:
         raise ValueError(f"{owner} has several NeuralODEs: {found}. Pick one: field={found[0]!r}.")
+    if any(map(_is_stochastic, modules.values())):
+        raise ValueError(STOCHASTIC)
     raise ValueError(
         f"{owner} holds no torchdyn NeuralODE. Name the submodule that is its vector field, as in "
         'field="net".'
     )
 
 
-def is_first_twin(trainer: Any, callback: Callback, kind: type[Callback]) -> bool:
-    """Whether this is the one callback of its kind that acts: the user's first, if there is any."""
-    twins = [other for other in trainer.callbacks if isinstance(other, kind)]
+def share_weights(first: nn.Module, second: nn.Module) -> bool:
+    """Whether these are one field, perhaps once with its NeuralODE and once without."""
+    ours, theirs = (set(map(id, Field(node).module.parameters())) for node in (first, second))
+    return first is second or not ours.isdisjoint(theirs)
+
+
+def is_first_twin(
+    trainer: Any, callback: Callback, kind: type[Twin], same: Callable[[Twin], bool] = bool
+) -> bool:
+    """Whether this is the one callback of its kind that acts: the user's first, if there is any.
+
+    Callbacks that the user passed are twins only where `same` says so.
+    """
+    others = (other for other in trainer.callbacks if isinstance(other, kind))
+    twins = [other for other in others if callback.supplied or other is callback or same(other)]
     return callback is min(twins, key=lambda twin: twin.supplied)
 
 
@@ -62,16 +119,19 @@ def gradient_scale(trainer: Trainer, optimizer: torch.optim.Optimizer) -> float 
 
     Lightning has unscaled them by then, unless the optimiser is a fused one that does so itself.
     """
-    scaler = getattr(trainer.precision_plugin, "scaler", None)
-    if scaler is None:
+    if (scaler := _scaler(trainer)) is None:
         return None
     return scaler.get_scale() if getattr(optimizer, "_step_supports_amp_scaling", False) else 1.0
 
 
 def backward_scale(trainer: Trainer) -> float:
     """What Lightning multiplies a loss by before `backward`."""
-    scaler = getattr(trainer.precision_plugin, "scaler", None)
+    scaler = _scaler(trainer)
     return (1.0 if scaler is None else scaler.get_scale()) / trainer.accumulate_grad_batches
+
+
+def _scaler(trainer: Trainer) -> Any:
+    return getattr(trainer.precision_plugin, "scaler", None)
 
 
 def reaches(loss: Tensor, weights: Sequence[Tensor]) -> bool:
@@ -96,6 +156,31 @@ def is_last_step(trainer: Trainer, ahead: int = 0) -> bool:
 def watchers(trainer: Any, keys: tuple[str, ...]) -> list[Any]:
     """The early-stopping and checkpoint callbacks that depend on one of these metrics."""
     return [other for other in trainer.callbacks if getattr(other, "monitor", None) in keys]
+
+
+def is_patience_ending(trainer: Any) -> bool:
+    """Whether an `EarlyStopping` would end the run if its next check showed no gain."""
+    stoppers = (other for other in trainer.callbacks if is_a(other, {"EarlyStopping"}))
+    return any(0 < other.wait_count >= other.patience - 1 for other in stoppers)
+
+
+def follow_averagers(trainer: Any, callback: Callback) -> None:
+    """Have this callback's hooks run after those of the callbacks that average weights."""
+    averagers = {"WeightAveraging", "StochasticWeightAveraging"}
+    places = [i for i, other in enumerate(trainer.callbacks) if is_a(other, averagers)]
+    if places and trainer.callbacks.index(callback) < places[-1]:
+        # A new list, since Lightning is going through the old one.
+        others = [other for other in trainer.callbacks if other is not callback]
+        trainer.callbacks = [*others[: places[-1]], callback, *others[places[-1] :]]
+
+
+def averaged(trainer: Any, model: nn.Module, part: nn.Module) -> nn.Module:
+    """The copy of this part that a `WeightAveraging` validates and saves, or else the part."""
+    for other in trainer.callbacks:
+        if is_a(other, {"WeightAveraging"}):
+            name = next(name for name, module in model.named_modules() if module is part)
+            return other._average_model.module.get_submodule(name)
+    return part
 
 
 def is_check_due(trainer: Trainer, keys: tuple[str, ...]) -> bool:
@@ -140,26 +225,3 @@ def filter_saved_weights(trainer: Any, change: StateFilter) -> None:
 
 def _filtered(change: StateFilter, trainer: Trainer, original: Callable) -> dict[str, Tensor]:
     return change(trainer, original())
-
-
-class StepRecorder:
-    """Notes the steps that a NeuralODE's "rk4" solver takes, until it is closed."""
-
-    def __init__(self, node: nn.Module) -> None:
-        self.steps: list[Tensor] = []
-        self.solver: Any = getattr(node, "solver", None)
-        if type(self.solver).__name__ == "RungeKutta4":
-            vars(self.solver)["step"] = self._step
-
-    def close(self) -> float | None:
-        """The step, if the solver took any and they were even."""
-        if type(self.solver).__name__ == "RungeKutta4":
-            vars(self.solver).pop("step", None)
-        sizes = sorted(float(step) for step in self.steps)
-        if not sizes or sizes[-1] - sizes[0] > EVEN * sizes[0]:
-            return None
-        return sizes[len(sizes) // 2]
-
-    def _step(self, f: Callable, x: Tensor, t: Tensor, dt: Tensor, **options: Any) -> Any:
-        self.steps.append(dt.detach())
-        return type(self.solver).step(self.solver, f, x, t, dt, **options)

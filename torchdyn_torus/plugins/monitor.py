@@ -2,16 +2,22 @@
 
 import math
 import time
-from contextlib import ExitStack
+from collections.abc import Sequence
+from contextlib import ExitStack, nullcontext, suppress
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from ..fields import Field
+from ..forcing import fundamental, with_clock
+from ..stepping import check_stepping
 from ..torus.series import Torus
 from ..torus.stability.report import Report, survey
 from . import host
+from .keeper import Keeper
 from .regularizer import TorusRegularizer
+from .solver import SolverWatch, without_loss_column
 
 METRICS = ("torus/found", "torus/top_exponent", "torus/frequency_drift", "torus/invariance")
 # By default the first report comes after this many steps, and the later ones are spaced to take
@@ -32,6 +38,7 @@ class NormalFrameMonitor(host.Callback):
         every: Steps between reports. By default they take about a tenth of the training time.
         field: The NeuralODE or vector field to watch, or its name in your module. It is needed
             only if the module does not hold exactly one NeuralODE.
+        forcing, step, solver: As for the regulariser. Beside one, the monitor takes that one's.
 
     Attributes:
         history: The reports so far.
@@ -43,50 +50,65 @@ class NormalFrameMonitor(host.Callback):
         *,
         every: int | None = None,
         field: str | nn.Module | None = None,
+        forcing: float | Sequence[float] | None = None,
+        step: float | None = None,
+        solver: str | None = None,
     ) -> None:
-        if every is not None and every < 1:
-            raise ValueError(f"every is {every}. Pass a positive number of steps, or leave it out.")
+        host.check_every(every)
+        check_stepping(step, solver)
+        self._forcing, self._steps = fundamental(forcing), (step, solver)
         self.start, self.every, self._choice = start, every, field
         self.history: list[Report] = []
-        self._node: nn.Module | None = None
+        self._watch: SolverWatch | None = None
         self._regularizer: TorusRegularizer | None = None
-        self._seen: Tensor | None = None
+        self._seen: tuple[Tensor, Tensor] | None = None
         self._hooks = ExitStack()
         self._next = self._first_step = 0
         self._began = self._spent = 0.0
         self._watched = self._training = False
 
+    def setup(self, trainer: Any, pl_module: nn.Module, stage: str) -> None:
+        self._watch, self._training = None, False
+        host.follow_averagers(trainer, self)
+        if stage == "fit" and not self.supplied:
+            host.check_unsharded(trainer)
+
     def on_fit_start(self, trainer: Any, pl_module: nn.Module) -> None:
-        self._node, self._training = None, False
-        twins = [other for other in trainer.callbacks if isinstance(other, NormalFrameMonitor)]
-        if self.supplied and not host.is_first_twin(trainer, self, NormalFrameMonitor):
-            return
-        try:
+        with suppress(ValueError) if self.supplied else nullcontext():
+            host.check_unsharded(trainer)
             node = host.find_field(pl_module, self._choice)
-        except ValueError:
-            if self.supplied:
-                return
-            raise
-        earlier = twins[: twins.index(self)]
-        self._node = None if any(twin._node is node for twin in earlier) else node
+
+            def same(twin: NormalFrameMonitor) -> bool:
+                return twin._watch is not None and twin._watch.node is node
+
+            if host.is_first_twin(trainer, self, NormalFrameMonitor, same):
+                self._watch = SolverWatch(node, *self._steps)
 
     def on_train_start(self, trainer: Any, pl_module: nn.Module) -> None:
-        if self._node is None:
+        if self._watch is None:
             return
         others = (other for other in trainer.callbacks if isinstance(other, TorusRegularizer))
-        self._regularizer = next((other for other in others if other.acts_on(self._node)), None)
+        self._regularizer = next((one for one in others if one.acts_on(self._watch.node)), None)
         self._watched = bool(host.watchers(trainer, METRICS))
         self._first_step, self._training, self._seen = trainer.global_step, True, None
         self._next = self._after(trainer.global_step, FIRST_STEP)
         self._began, self._spent = time.perf_counter(), 0.0
 
     def on_train_batch_start(self, trainer: host.Trainer, *_: Any) -> None:
+        if not self._training or self._watch is None:
+            return
+        if self._keeper is None:
+            self._watch.open()
+            self._hooks.callback(self._watch.close)
         wanted = self._seen is None or self._watched or trainer.global_step + 1 >= self._next
-        if self._training and (wanted or host.is_last_step(trainer, ahead=1)):
-            module = Field(self._node).module
-            self._hooks.callback(
-                module.register_forward_pre_hook(self._see, with_kwargs=True).remove
-            )
+        if wanted or host.is_last_step(trainer, ahead=1):
+            module = Field(self._watch.node).module
+            self._hooks.enter_context(module.register_forward_pre_hook(self._see, with_kwargs=True))
+
+    def on_before_backward(self, *_: Any) -> None:
+        # An adjoint solves backwards, with steps and states of its own.
+        if self._watch is not None and self._watch.calls:
+            self._watch.close()
 
     def on_train_batch_end(self, trainer: host.Trainer, *_: Any) -> None:
         self._hooks.close()
@@ -112,10 +134,16 @@ class NormalFrameMonitor(host.Callback):
         self._hooks.close()
         self._training = False
 
+    @property
+    def _keeper(self) -> Keeper | None:
+        return self._regularizer.keeper if self._regularizer else None
+
     def _see(self, module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> None:
-        batches = [v for v in (*args, *kwargs.values()) if isinstance(v, Tensor) and v.ndim == 2]
-        if batches and len(batches[-1]):
-            self._seen = batches[-1].detach()[0]
+        tensors = [v.detach() for v in (*args, *kwargs.values()) if isinstance(v, Tensor)]
+        batches = [value for value in tensors if value.ndim == 2 and len(value)]
+        if batches:
+            times = (value.flatten()[0] for value in tensors if value.ndim < 2)
+            self._seen = next(times, torch.zeros(())), batches[-1][0]
 
     def _report(self, trainer: host.Trainer, final: bool = False) -> None:
         step, began = trainer.global_step, time.perf_counter()
@@ -123,11 +151,11 @@ class NormalFrameMonitor(host.Callback):
             if not final:
                 return
             self.history.pop()
-        with ExitStack() as stack:
-            # What a watcher judges must be what a checkpoint would hold.
-            if self._watched and self._regularizer is not None:
-                stack.enter_context(self._regularizer.showing(trainer))
-            report = self._survey(step) if trainer.is_global_zero else None
+        assert self._watch is not None
+        # What a watcher judges must be what a checkpoint would hold.
+        keeper = self._keeper if self._watched else None
+        with keeper.showing(trainer) if keeper else nullcontext(self._watch.node) as node:
+            report = self._survey(node, self._watch, step) if trainer.is_global_zero else None
         now = time.perf_counter()
         self._spent += now - began
         pace = (now - self._began - self._spent) / max(1, step - self._first_step)
@@ -142,13 +170,19 @@ class NormalFrameMonitor(host.Callback):
     def _after(self, step: int, wait: int) -> int:
         return step + max(1, wait) if self.every is None else (step // self.every + 1) * self.every
 
-    def _survey(self, step: int) -> Report:
+    def _survey(self, node: nn.Module, watch: SolverWatch, step: int) -> Report:
         data = self._regularizer.torus if self._regularizer else None
-        given = self.start if self.start is not None else data if data is not None else self._seen
+        forcing, stepping = self._forcing, watch.stepping
+        if (keeper := self._keeper) is not None:
+            forcing, stepping = forcing or keeper.forcing, stepping or keeper.watch.stepping
+        given = data if self.start is None else self.start
+        if given is None and self._seen is not None:
+            t, given = self._seen[0], without_loss_column(node, self._seen[1])
+            given = given if forcing is None else with_clock(given, t.to(given), forcing)
         reference = data or (self.start if isinstance(self.start, Torus) else None)
         latest = self.history[-1].torus if self.history else None
         starts = [start for start in (latest, given) if start is not None]
-        return survey(Field(self._node), starts, reference, step)
+        return survey(Field(node, forcing), stepping, starts, reference, step)
 
 
 def _metrics(report: Report) -> dict[str, float]:

@@ -1,37 +1,39 @@
 """`TorusRegularizer`: the callback that keeps a NeuralODE in phase."""
 
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 from torch import Tensor, nn
 
-from ..errors import NoTorusError, NoTorusWarning, ProjectionWarning
+from ..errors import NoTorusError, NoTorusWarning
 from ..fields import Field
-from ..torus.fitting.fit import TorusFit, fit_torus
+from ..forcing import fundamental
+from ..stepping import check_stepping
+from ..torus.fitting.fit import TorusFit
+from ..torus.fitting.recordings import Recording, read
+from ..torus.identification import Findings, as_arguments, identify
+from ..torus.projecting.attractor import Attractor
 from ..torus.projecting.projection import (
     MAX_STEPS,
     TOLERANCE,
     Options,
     Projection,
     Projector,
-    restored,
+    check_projectable,
 )
 from ..torus.series import Torus
-from ..torus.suitability import check_suitable, tube_radius
 from . import host
+from .collection import Collection
+from .keeper import METRICS, Keeper
 from .loss_term import LossTerm
-from .shadow import Shadow, Weights
+from .shadow import Weights
+from .solver import SolverWatch, without_loss_column
 
 # The version of `state_dict`'s format.
-FORMAT = 1
-# By default projected weights serve for this many steps, or this share of the steps so far if
-# that is more. So projecting costs a shrinking part of a long run.
-EVERY = 200
-EVERY_SHARE = 0.25
-METRICS = ("torus/residual", "torus/residual_before")
+FORMAT = 2
 
 
 class TorusRegularizer(host.Callback):
@@ -43,10 +45,15 @@ class TorusRegularizer(host.Callback):
 
     Args:
         t: The times of the recordings, as for `fit_torus`, in the solver's unit of time.
-        x: The recordings, as for `fit_torus`, in the coordinates that the solver sees.
+        x: The recordings, as for `fit_torus`, in the coordinates that the solver sees. Without
+            `t`, `x` or `torus`, they are collected from the batches of the first epoch.
         torus: A torus to use in place of `t` and `x`.
+        select: For collecting, a function from a batch to `(t, x)`, or to `x` alone where the
+            times are the NeuralODE's `t_span`. Common layouts need none.
         field: The NeuralODE or vector field to constrain, or its name in your module. It is
             needed only if the module does not hold exactly one NeuralODE.
+        forcing: The frequency with which the field depends on time, in radians per unit of time.
+            `t` must then be the times that the field sees.
         every: For how many steps validation and checkpoints may reuse one projection. By default
             200, or a quarter of the steps so far if that is more. The last step is always
             projected afresh.
@@ -55,13 +62,14 @@ class TorusRegularizer(host.Callback):
             no longer trains as it would without the callback.
         project: Whether to project. Turn it off only to use `loss` alone.
         dim, frequencies, sigma, shared_clock: See `fit_torus`.
-        rate, radius, step, tolerance, max_steps: See `project`. The radius grows with the
-            data's noise, and `step` is that of the first training batch under an "rk4" solver.
+        rate, radius, step, solver, tolerance, max_steps: See `project`. The radius grows with the
+            data's noise, and the steps are by default those that the NeuralODE trains with.
 
     Attributes:
-        fit: The fit in use, or None if a torus was given or the callback stood down.
-        torus: The torus in use, or None if the callback stood down.
-        projection: What the latest projection reached.
+        fit: The fit in use. It is None if the callback stood down, or if the torus was given or
+            comes from a law of the transients.
+        torus: The main torus in use, or None if the callback stood down or is still collecting.
+        tori: That torus and any further ones.
     """
 
     def __init__(
@@ -70,7 +78,9 @@ class TorusRegularizer(host.Callback):
         x: Any = None,
         *,
         torus: Torus | None = None,
+        select: Callable[[Any], Any] | None = None,
         field: str | nn.Module | None = None,
+        forcing: float | Sequence[float] | None = None,
         every: int | None = None,
         loss: Mapping[str, Any] | None = None,
         project: bool = True,
@@ -81,195 +91,256 @@ class TorusRegularizer(host.Callback):
         rate: float | None = None,
         radius: float | None = None,
         step: float | None = None,
+        solver: str | None = None,
         tolerance: float = TOLERANCE,
         max_steps: int = MAX_STEPS,
     ) -> None:
-        if (t is None) != (x is None) or (x is None) == (torus is None):
+        if (t is None) != (x is None) or sum(v is not None for v in (x, torus, select)) > 1:
             raise ValueError(
-                "Pass either the recordings, as TorusRegularizer(t, x), or a torus, as "
-                "TorusRegularizer(torus=...)."
+                "Pass either the recordings, as TorusRegularizer(t, x), or a torus, or a select "
+                "function, or nothing."
             )
-        if every is not None and every < 1:
-            raise ValueError(f"every is {every}. Pass a positive number of steps, or leave it out.")
         if loss is None and not project:
             raise ValueError("With project=False the callback needs a loss. Pass loss={} too.")
+        if loss is not None and forcing is not None:
+            raise ValueError("The collocation loss needs an autonomous field. Leave loss out.")
+        host.check_every(every)
+        check_stepping(step, solver)
+        self.choice, self.forcing = field, fundamental(forcing)
         self.fit: TorusFit | None = None
         self.torus: Torus | None = None
-        self.projection: Projection | None = None
-        self._choice, self._every, self._projects = field, every, project
-        self._term: LossTerm | None = None
-        self._options = Options(rate, radius, step, tolerance, max_steps)
+        self.tori: list[Torus] = []
+        self.keeper: Keeper | None = None
+        self._data, self._select = None if x is None else (t, x), select
+        self._collects = x is None and torus is None
+        self._every, self._loss, self._projects, self._steps = every, loss, project, (step, solver)
+        self._fitting: dict[str, Any] = {"dim": dim, "frequencies": frequencies}
+        self._fitting["shared_clock"] = shared_clock
+        self._sigma, self._options = sigma, Options(rate, radius, tolerance, max_steps)
         self._projector: Projector | None = None
+        self._term: LossTerm | None = None
         self._reason: str | None = None
-        try:
-            if torus is None:
-                fit = fit_torus(
-                    t, x, dim=dim, frequencies=frequencies, sigma=sigma, shared_clock=shared_clock
-                )
-                check_suitable(fit)
-                options = replace(self._options, radius=radius or tube_radius(fit))
-                self._projector = Projector(fit.torus, options, fit.states)
-                self.fit, self.torus = fit, fit.torus
-            else:
-                self._projector, self.torus = Projector(torus, self._options), torus
-        except NoTorusError as error:
-            self._reason = str(error)
-        if loss is not None and self.torus is not None:
-            self._term = LossTerm(self.torus, loss)
-
-        self._shadow: Shadow | None = None
-        self._node: nn.Module = nn.Module()
-        self._recorder: host.StepRecorder | None = None
+        self._collection: Collection | None = None
+        self._batch: Any = None
         self._resumed: dict[str, Any] = {}
-        self._training = self._warned = False
-        self._projected_at: int | None = None
-        self._step = step
+        if torus is not None:
+            self._adopt(lambda: Findings([Attractor.of(torus, self.forcing)]))
+        elif x is not None:
+            self._identify(t, x, sigma)
+
+    @property
+    def projection(self) -> Projection | None:
+        """What the latest projection reached, and under which steps."""
+        return self.keeper.projection if self.keeper else None
 
     @property
     def state_key(self) -> str:
-        name = self._choice if isinstance(self._choice, str) else None
-        return self._generate_state_key(field=name)
+        name = self.choice if isinstance(self.choice, str) else None
+        key = self._generate_state_key(field=name)
+        # Lightning refuses two callbacks with one key, before either can give way to the other.
+        return f"{key} (supplied)" if self.supplied else key
 
     def acts_on(self, node: nn.Module) -> bool:
         """Whether this NeuralODE or field is the one that the callback constrains."""
-        ours = Field(self._node).weights.values()
-        return not set(map(id, ours)).isdisjoint(map(id, Field(node).weights.values()))
-
-    @contextmanager
-    def showing(self, trainer: host.Trainer) -> Iterator[None]:
-        """Have the model hold the weights that a checkpoint would get now."""
-        shown = self._shadow is None or self._shadow.hidden is not None
-        if not shown:
-            self._show(trainer)
-        try:
-            yield
-        finally:
-            if not shown:
-                self._hide()
+        return self.keeper is not None and host.share_weights(self.keeper.node, node)
 
     def setup(self, trainer: host.Trainer, pl_module: nn.Module, stage: str) -> None:
-        self._resumed, self._training = {}, False
+        if stage == "fit":
+            self._resumed, self.keeper, self._collection = {}, None, None
+            host.follow_averagers(trainer, self)
+            if not self.supplied:
+                host.check_unsharded(trainer)
 
     def on_fit_start(self, trainer: host.Trainer, pl_module: nn.Module) -> None:
-        if self._projector is None:
-            message = f"TorusRegularizer stands down, and training is unchanged. {self._reason}"
-            warnings.warn(message, NoTorusWarning, stacklevel=2)
+        if self.supplied and not host.is_first_twin(trainer, self, TorusRegularizer):
             return
-        self._node = host.find_field(pl_module, self._choice)
-        self._projector.check(Field(self._node))
-        self._shadow = Shadow(Field(self._node).module)
-        self._projected_at, self._step, self._warned = None, self._options.step, False
-        host.filter_saved_weights(trainer, self._saved)
+        with self._refusing():
+            host.check_unsharded(trainer)
+            if self._collects:
+                self._adopt(lambda: Findings([]))
+            elif self._data is not None and trainer.world_size > 1:
+                self._pool(trainer, read(*self._data, self._sigma)[0])
+            if self._reason is not None:
+                self._stand_down(self._reason)
+                return
+            node = host.find_field(pl_module, self.choice)
+            if host.is_first_twin(trainer, self, TorusRegularizer, lambda twin: twin.acts_on(node)):
+                watch, saved = (
+                    SolverWatch(node, *self._steps),
+                    host.averaged(trainer, pl_module, node),
+                )
+                self.keeper = Keeper(watch, saved, self.forcing, self._every)
+                self._arm(self.keeper)
+                host.filter_saved_weights(trainer, self._saved)
 
     def on_train_start(self, trainer: host.Trainer, pl_module: nn.Module) -> None:
-        if self._shadow is None:
+        if (keeper := self.keeper) is None:
             return
-        self._training = True
-        if self._resumed.get("live"):
-            # The checkpoint's own weights are the projected ones.
-            self._shadow.projected = self._shadow.read()
-            self._shadow.write(self._resumed["live"])
-            self._projected_at = self._resumed["projected_at"]
-            self._step = self._step or self._resumed["step"]
-        if self._term is not None and self._resumed.get("term"):
-            self._term.load_state_dict(self._resumed["term"], trainer.global_step)
-        if self._step is None:
-            self._recorder = host.StepRecorder(self._node)
+        keeper.training, state = True, self._resumed
+        if state:
+            keeper.load_state_dict(state)
+        if self._collects and state.get("attractors"):
+            attractors = [Attractor.from_state_dict(one) for one in state["attractors"]]
+            self._adopt(lambda: Findings(attractors, None, state["held"]))
+            self._arm(keeper)
+        elif self._collects:
+            self._collection = Collection(self._select, self._fitting["shared_clock"])
+        if self._term is not None and state.get("term"):
+            self._term.load_state_dict(state["term"], trainer.global_step)
 
-    def on_train_batch_end(self, trainer: host.Trainer, *_: Any) -> None:
-        self._note_step()
-        if self._term is not None:
-            self._term.step(trainer)
-        if self._training and host.watchers(trainer, METRICS):
-            self._refresh(trainer, host.is_last_step(trainer))
+    def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, *_: Any) -> None:
+        if self.keeper is not None:
+            self.keeper.watch.open(anyway=self._collection is not None)
+            self._batch = None if self._collection is None else batch
 
     def on_before_backward(self, trainer: host.Trainer, pl_module: nn.Module, loss: Tensor) -> None:
+        if self.keeper is not None and self.keeper.watch.calls:
+            self._note_batch()
+        if self.keeper is not None and self._term is not None:
+            self._term.add_gradient(trainer, self.keeper.node, loss)
+
+    def on_train_batch_end(self, trainer: host.Trainer, *_: Any) -> None:
+        self._note_batch()
+        if self._collection is not None:
+            last = trainer.is_last_batch or host.is_last_step(trainer)
+            if trainer.strategy.reduce_boolean_decision(last or self._collection.full, all=False):
+                self._end_collection(trainer)
+        if self.keeper is None:
+            return
         if self._term is not None:
-            self._term.add_gradient(trainer, self._node, loss)
+            self._term.step(trainer)
+        if host.watchers(trainer, METRICS):
+            self.keeper.refresh(trainer, host.is_last_step(trainer))
 
     def on_validation_start(self, trainer: host.Trainer, pl_module: nn.Module) -> None:
-        self._show(trainer)
+        if self.keeper is not None:
+            self.keeper.show(trainer)
+
+    def on_validation_batch_start(self, trainer: Any, *arguments: Any, **_: Any) -> None:
+        if self.keeper is not None and arguments[2] == 0:
+            self.keeper.check_shown()
 
     def on_validation_end(self, trainer: host.Trainer, pl_module: nn.Module) -> None:
-        self._hide()
+        if self.keeper is not None:
+            self.keeper.hide()
+
+    def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        # `WeightAveraging` has just swapped its own weights in, and put ours aside to resume from.
+        if self.keeper is not None and self.keeper.shadow.node is not self.keeper.node:
+            self.keeper.substitute(trainer, checkpoint["state_dict"], self.keeper.shadow.node)
+            checkpoint["current_model_state"] = pl_module.state_dict()
 
     def on_train_end(self, trainer: host.Trainer, pl_module: nn.Module) -> None:
-        if self._training and self._shadow is not None:
-            self._shadow.hide()
-            self._refresh(trainer, True)
-            self._shadow.show()
-            self._training = False
+        if self._collection is not None:
+            self._end_collection(trainer)
+        if self.keeper is not None:
+            self.keeper.finish(trainer)
 
-    def on_exception(
-        self, trainer: host.Trainer, pl_module: nn.Module, exception: BaseException
-    ) -> None:
-        self._note_step()
-        if isinstance(exception, KeyboardInterrupt):
-            self.on_train_end(trainer, pl_module)
-        else:
-            self._hide()
+    def on_exception(self, trainer: Any, pl_module: nn.Module, exception: BaseException) -> None:
+        if self.keeper is not None:
+            self.keeper.watch.close()
+            self.keeper.hide()
+            if isinstance(exception, KeyboardInterrupt):
+                self.keeper.finish(trainer, alone=True)
+            self.keeper.training = False
 
     def state_dict(self) -> dict[str, Any]:
-        """The live weights, which a resumed run trains on from. The checkpoint's are projected."""
-        shadow = self._shadow
-        if shadow is None or not (
-            self._training or shadow.hidden is None or shadow.holds(shadow.projected)
-        ):
+        """What a resumed run needs to end as an unbroken one would."""
+        if self.keeper is None:
             return {}
-        return {
-            "format": FORMAT,
-            "live": shadow.hidden or shadow.read(),
-            "projected_at": self._projected_at,
-            "step": self._step,
-            "term": self._term and self._term.state_dict(),
-        }
+        state: dict[str, Any] = {"format": FORMAT, "term": self._term and self._term.state_dict()}
+        if self._collects and self._projector is not None:
+            state["attractors"] = [one.state_dict() for one in self._projector.attractors]
+            state["held"] = self._projector.held
+        return state | self.keeper.state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if state_dict["format"] > FORMAT:
             raise ValueError("This checkpoint is from a later torchdyn-torus. Upgrade the package.")
+        if state_dict["format"] == 1:
+            step = state_dict["step"]
+            state_dict = state_dict | {"gaps": [] if step is None else [[step] * 3]}
         self._resumed = state_dict
 
-    def _show(self, trainer: host.Trainer) -> None:
-        if self._training and self._shadow is not None and self._shadow.hidden is None:
-            self._refresh(trainer, host.is_last_step(trainer))
-            self._shadow.show()
+    def _identify(self, t: Any, x: Any, sigma: Any) -> None:
+        self._adopt(lambda: identify(t, x, self.forcing, self._fitting | {"sigma": sigma}))
 
-    def _hide(self) -> None:
-        if self._training and self._shadow is not None:
-            self._shadow.hide()
+    def _adopt(self, find: Callable[[], Findings]) -> None:
+        """Take what `find` returns, or note its reason for finding nothing."""
+        try:
+            findings, self._reason = find(), None
+        except NoTorusError as error:
+            findings, self._reason = Findings([]), str(error)
+        self.fit, self.tori = findings.fit, [one.torus for one in findings.attractors]
+        self.torus = self._projector = self._term = None
+        if findings.attractors:
+            self.torus = self.tori[0]
+            self._projector = Projector(findings.attractors, self._options, findings.keep)
+            self._term = None if self._loss is None else LossTerm(self.torus, self._loss)
 
-    def _note_step(self) -> None:
-        if self._recorder is not None:
-            self._step, self._recorder = self._recorder.close(), None
+    def _arm(self, keeper: Keeper) -> None:
+        if self._projector is not None:
+            check_projectable(Field(keeper.node, self.forcing), self._projector.examples)
+            keeper.aim = self._aim
+
+    def _aim(self) -> Projector | None:
+        """What to project onto now. A loss that learns the torus has moved it since last time."""
+        projector = self._projector
+        if projector is not None and self._term is not None and self._term.learns_torus:
+            self.torus = self.tori[0] = self._term.loss.torus
+            main, *others = projector.attractors
+            moved = Attractor.of(self.torus, None, main.radius)
+            projector = Projector([moved, *others], self._options, projector.held)
+        return projector if self._projects else None
+
+    def _note_batch(self) -> None:
+        if self.keeper is None:
+            return
+        watch, batch, self._batch = self.keeper.watch, self._batch, None
+        watch.close()
+        if self._collection is not None and batch is not None:
+            calls = ((without_loss_column(watch.node, x), span) for x, span in watch.calls)
+            with self._refusing():
+                first = not self._collection.recordings
+                self._collection.add(batch, next(calls, None))
+                if first:
+                    examples = self._collection.examples(self.forcing)
+                    check_projectable(Field(watch.node, self.forcing), examples)
+
+    def _end_collection(self, trainer: host.Trainer) -> None:
+        assert self._collection is not None
+        assert self.keeper is not None
+        recordings, self._collection = self._collection.recordings, None
+        with self._refusing():
+            self._pool(trainer, recordings)
+            if self._reason is None:
+                self._arm(self.keeper)
+            else:
+                self._stand_down(self._reason)
+
+    def _pool(self, trainer: host.Trainer, recordings: list[Recording]) -> None:
+        """Identify the recordings of all processes, unless each was given the same."""
+        digest = sum(float(part.states.nansum()) for part in recordings)
+        if self._collects or len(set(host.gathered(trainer, digest))) > 1:
+            t, x, sigma = as_arguments(list(chain(*host.gathered(trainer, recordings))))
+            self._identify(t, x, self._sigma if self._collects else sigma)
+
+    @contextmanager
+    def _refusing(self) -> Iterator[None]:
+        """What stops a script that asked for the callback only warns one that did not."""
+        try:
+            yield
+        except ValueError as error:
+            if not self.supplied:
+                raise
+            self._stand_down(str(error))
+
+    def _stand_down(self, reason: str) -> None:
+        self._adopt(lambda: Findings([]))
+        self._reason, self.keeper, self._collection = reason, None, None
+        message = f"TorusRegularizer stands down, and training is unchanged. {reason}"
+        warnings.warn(message, NoTorusWarning, stacklevel=2)
 
     def _saved(self, trainer: host.Trainer, state: Weights) -> Weights:
-        if not self._training or self._shadow is None or self._shadow.hidden is not None:
-            return state
-        self._refresh(trainer, host.is_last_step(trainer))
-        return self._shadow.substitute(state)
-
-    def _refresh(self, trainer: host.Trainer, exact: bool) -> None:
-        """Project the live weights, unless the last projection is recent or, if `exact`, theirs."""
-        shadow, projector, step = self._shadow, self._projector, trainer.global_step
-        assert shadow is not None
-        assert projector is not None
-        if self._term is not None and self._term.learns_torus:
-            self.torus = self._term.loss.torus
-        if not self._projects or (exact and shadow.holds(shadow.source)):
-            return
-        if not exact and self._projected_at is not None:
-            every = self._every or max(EVERY, EVERY_SHARE * self._projected_at)
-            if step - self._projected_at < every:
-                return
-        if self.torus is not None and self._term is not None and self._term.learns_torus:
-            projector = Projector(self.torus, projector.options, projector.held)
-        live = shadow.read()
-        self.projection = result = projector(Field(self._node), self._step)
-        shadow.projected = shadow.read() if result.succeeded else None
-        shadow.write(live)
-        shadow.source, self._projected_at = live, step
-        held = result.residual if result.succeeded else result.residual_before
-        host.log(trainer, dict(zip(METRICS, (held, result.residual_before), strict=True)))
-        if not result.succeeded and (exact or not self._warned):
-            self._warned = True
-            warnings.warn(f"At step {step}: {restored(result)}", ProjectionWarning, stacklevel=2)
+        keeper = self.keeper
+        return state if keeper is None else keeper.substitute(trainer, state, keeper.node)

@@ -1,15 +1,17 @@
-"""A second set of weights for a module, kept beside the ones that the optimiser trains."""
+"""Projected weights for a field, kept beside the ones that the optimiser trains."""
 
 from itertools import chain
 
 import torch
 from torch import Tensor, nn
 
+from ..fields import Field
+
 Weights = dict[str, Tensor]
 
 
 class Shadow:
-    """Holds projected weights, and shows them in the module or in its saved state.
+    """Holds projected weights, and shows them in the field or in its saved state.
 
     Buffers are held too: projected weights are right only with the statistics they were
     projected under. Copies live on the CPU.
@@ -17,32 +19,34 @@ class Shadow:
     Attributes:
         projected: The latest projected weights.
         source: The live weights that they were projected from.
-        hidden: The live weights, while the module shows the projected ones.
+        hidden: The live weights, while the field shows the projected ones.
     """
 
-    def __init__(self, module: nn.Module) -> None:
-        self.module = module
+    def __init__(self, node: nn.Module) -> None:
+        self.node = node
         self.projected: Weights | None = None
         self.source: Weights | None = None
         self.hidden: Weights | None = None
 
     def read(self) -> Weights:
-        """A copy of what the module holds now."""
-        return {name: value.detach().to("cpu", copy=True) for name, value in self._tensors()}
+        """A copy of what the field holds now."""
+        return {name: value.detach().to("cpu", copy=True) for name, value in _tensors(self.node)}
 
     @torch.no_grad()
-    def write(self, weights: Weights) -> None:
-        for name, value in self._tensors():
+    def write(self, weights: Weights, node: nn.Module | None = None) -> None:
+        """Put these weights in the field, or in another of its kind."""
+        for name, value in _tensors(self.node if node is None else node):
             value.copy_(weights[name])
 
-    def holds(self, weights: Weights | None) -> bool:
-        """Whether the module holds exactly these weights."""
+    def holds(self, weights: Weights | None, node: nn.Module | None = None) -> bool:
+        """Whether the field holds exactly these weights."""
         return weights is not None and all(
-            torch.equal(value.cpu(), weights[name]) for name, value in self._tensors()
+            torch.equal(value.cpu(), weights[name])
+            for name, value in _tensors(self.node if node is None else node)
         )
 
     def show(self) -> None:
-        """Put the projected weights in the module."""
+        """Put the projected weights in the field."""
         if self.projected is not None and self.hidden is None:
             self.hidden = self.read()
             self.write(self.projected)
@@ -53,18 +57,19 @@ class Shadow:
             self.write(self.hidden)
             self.hidden = None
 
-    def substitute(self, state: Weights) -> Weights:
-        """Swap the projected weights into a `state_dict`, under every key that has them."""
+    def substitute(self, state: Weights, node: nn.Module) -> Weights:
+        """Swap the projected weights into a `state_dict`, under every key that has this node's."""
         if self.projected is not None:
-            projected = self.projected
-            copies = {_place(value): projected[name] for name, value in self._tensors()}
+            copies = {_place(value): self.projected[name] for name, value in _tensors(node)}
             for key, value in state.items():
                 if isinstance(value, Tensor) and _place(value) in copies:
                     state[key] = copies[_place(value)].to(value)
         return state
 
-    def _tensors(self) -> list[tuple[str, Tensor]]:
-        return list(chain(self.module.named_parameters(), self.module.named_buffers()))
+
+def _tensors(node: nn.Module) -> list[tuple[str, Tensor]]:
+    module = Field(node).module
+    return list(chain(module.named_parameters(), module.named_buffers()))
 
 
 def _place(value: Tensor) -> tuple[int, torch.Size]:

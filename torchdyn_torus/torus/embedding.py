@@ -33,7 +33,7 @@ def obstruction(torus: Torus) -> str | None:
 
 def _meets_itself(torus: Torus) -> bool:
     theta = fourier.scatter(LOOKUP_POINTS[torus.dim], torus.dim).to(torus.coefficients)
-    unit = torus.scale * torus.state_size**0.5
+    unit = torus.unit
     if not unit.all():
         return True
     states = torus(theta)
@@ -49,8 +49,7 @@ def _meets_itself(torus: Torus) -> bool:
     for _ in range(2):
         second = torus.phase(torus(first), near=second)
         first = torus.phase(torus(second), near=first)
-    speed = (torus.velocity(theta) / unit).square().sum(1).mean().sqrt()
     touching = ((torus(first) - torus(second)) / unit).norm(dim=1) < CONTACT
-    clash = ((torus.velocity(first) - torus.velocity(second)) / unit).norm(dim=1) / speed
+    clash = ((torus.velocity(first) - torus.velocity(second)) / unit).norm(dim=1) / torus.speed
     apart = fourier.wrap(first - second).norm(dim=1) > APART
     return bool((touching & apart & (clash > DISAGREEMENT)).any())

@@ -81,13 +81,11 @@ class TorusLoss(nn.Module):
         start = Torus.from_series(torus.frequencies, torus.wavevectors, torus.coefficients)
         if reason := obstruction(start):
             raise NoTorusError(reason)
-        self.register_buffer("unit", start.scale * size**0.5)
+        self.register_buffer("unit", start.unit)
         start.coefficients.div_(self.unit)
         self.start, self.first_frame = start, _first_frame(start)
-        with torch.no_grad():
-            theta = fourier.scatter(1024, dim)
-            self.speed = float(start.velocity(theta).square().sum(1).mean().sqrt())
-            self.first_shear = float(_shear(start.tangents(theta)))
+        self.speed = start.speed
+        self.first_shear = float(_shear(start.tangents(fourier.scatter(1024, dim))))
         self.rate = RATE_SHARE * self.speed if rate is None else rate
         self.normal_weight, self.decay, self.gauge_weight = normal_weight, decay, gauge_weight
         self.ramp, self.learn_torus = ramp, learn_torus

@@ -131,6 +131,18 @@ class Torus(nn.Module):
         spread = self.spread.detach()
         return spread.where(spread > FLAT * spread.max(), spread.square().mean().sqrt())
 
+    @property
+    def unit(self) -> Tensor:
+        """What to divide each channel by to give the torus a radius of 1."""
+        return self.scale * self.state_size**0.5
+
+    @property
+    def speed(self) -> float:
+        """The root mean square velocity in those units: the rate at which the state turns."""
+        rates = self.wavevectors.to(self.frequencies) @ self.frequencies
+        motion = fourier.derivative(self.coefficients.detach() / self.unit, rates)
+        return float(motion.square().sum() / 2) ** 0.5
+
     def forward(self, theta: Tensor) -> Tensor:
         """K(θ): phases (..., dim) to states (..., state)."""
         return self._evaluate(theta, self.coefficients)
@@ -165,6 +177,10 @@ class Torus(nn.Module):
             best = ((states - self(trials)) / scale).square().sum(-1).argmin(0)
             theta = trials.take_along_dim(best[None, ..., None], 0)[0]
         return (theta % math.tau).where(known, math.nan).to(x)
+
+    def distance(self, x: Tensor) -> Tensor:
+        """How far the states x (..., state) are from the torus, whose own radius counts as 1."""
+        return ((x - self(self.phase(x))) / self.unit.to(x)).norm(dim=-1)
 
     def forecast(self, x0: Tensor, t: Tensor) -> Tensor:
         """Follow the torus from the points nearest to x0 (batch, state), the states at t[0].

@@ -2,7 +2,7 @@
 
 from ..errors import NoTorusError
 from .fitting.fit import TorusFit
-from .projecting.projection import RADIUS
+from .projecting.attractor import RADIUS
 
 # Transients and other motion off the torus bias the fitted frequencies, and teach a network rates
 # that a projection would overwrite. Past these sizes, in units of the spread, projecting made

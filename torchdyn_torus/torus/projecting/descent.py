@@ -1,9 +1,13 @@
-"""Stochastic Gauss–Newton steps that move a field's weights towards a tube's targets."""
+"""Stochastic Gauss–Newton steps that move a field's weights towards its targets."""
+
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from ...fields import Field
+from ...stepping import Stepping
+from .basin import Basin
 from .kernel import Kernel, Rows
 from .tube import Tube
 
@@ -20,17 +24,33 @@ LEAST_DAMPING = 1e-4
 FIRST_DAMPING = 1e-2
 MOST_DAMPING = 1e3
 # Held points give way to the tube: they are damped by this share.
-HELD_DAMPING = 1e-2
+HELD_DAMPING = 1e-3
+# The field is held at this many points or more, scattered by this share of the spread, since
+# orbits pass beside the given states.
+LEAST_HELD = 1024
+HELD_SCATTER = 0.05
 
 
 class Descent:
     """Each step solves (JJᵀ + μI) a = r and moves by −Jᵀa: the least change that removes r."""
 
-    def __init__(self, field: Field, tube: Tube, held: Tensor) -> None:
-        self.field, self.tube = field, tube
+    def __init__(
+        self,
+        field: Field,
+        regions: Sequence[Tube | Basin],
+        held: Tensor,
+        stepping: Stepping | None,
+    ) -> None:
+        self.field, self.regions, self.stepping = field, regions, stepping
         self.generator = torch.Generator().manual_seed(0)
-        self.unit = self._native(tube.unit)
-        self.kernel = Kernel(field, self._native(tube.states[:16]) * self.unit)
+        # The smallest torus sets the unit, so that none is fitted less well than it would be alone.
+        smallest = min(regions, key=lambda region: float(region.unit.norm()))
+        self.unit, self.speed = self._native(smallest.unit), smallest.speed
+        self.kernel = Kernel(field, self._targets(16, torch.Generator().manual_seed(1), 1.0)[0])
+        if len(held):
+            held = held[torch.arange(max(LEAST_HELD, len(held))) % len(held)]
+            scatter = torch.randn(held.shape, generator=self.generator)
+            held = held + HELD_SCATTER * smallest.unit / len(self.unit) ** 0.5 * scatter
         held = self._native(held)
         targets = field(held) if len(held) else held
         finite = targets.isfinite().all(1)
@@ -42,9 +62,9 @@ class Descent:
 
     def residual(self) -> float:
         """The field's distance from the targets, over the speed, always at the same points."""
-        _, points, targets = self.tube.draw(4 * ROWS, torch.Generator().manual_seed(1), self.depth)
-        misses = self.field(self._native(points) * self.unit) / self.unit - self._native(targets)
-        return float(misses.square().sum(1).mean().sqrt()) / self.tube.speed
+        states, targets = self._targets(4 * ROWS, torch.Generator().manual_seed(1), self.depth)
+        misses = (self.field(states) - targets) / self.unit
+        return float(misses.square().sum(1).mean().sqrt()) / self.speed
 
     def run(self, steps: int, rows: int = ROWS) -> None:
         """Take so many steps, each on this many fresh points of the tube."""
@@ -59,18 +79,25 @@ class Descent:
                 weight.copy_(ahead)
             self._step(LENGTH * warmth, rows)
 
-    def levers(self) -> list[list[Tensor]]:
-        """For each angle, the least change of weights that raises its frequency by about 1."""
-        places, states, _ = self._draw(ROWS)
+    def levers(self, tubes: Sequence[Tube]) -> list[list[Tensor]]:
+        """For each free angle, the least change of weights that raises its frequency by about 1."""
+        drawn = [tube.draw_tangents(ROWS, self.generator) for tube in tubes]
+        held = self.held[self._held_picks()]
+        states = torch.cat([*(self._native(points) for points, _ in drawn), held])
         directions = self._random_directions(states) / self.unit
         rows = self.kernel.rows(states, directions)
-        wanted = states.new_zeros(len(states), self.tube.tangents.shape[-1])
-        tangents = self._native(self.tube.tangents[places]) * self.unit[:, None]
-        wanted[:ROWS] = (tangents * directions[:ROWS, :, None]).sum(1)
-        return [rows.pull(column) for column in self._solve(rows, wanted, ROWS).T]
+        blocks = [
+            (self._native(tangents) * own[..., None]).sum(1)
+            for (_, tangents), own in zip(drawn, directions.split(ROWS), strict=False)
+        ]
+        wanted = torch.block_diag(*blocks, held[:, :0])
+        return [rows.pull(column) for column in self._solve(rows, wanted, ROWS * len(tubes)).T]
 
     def _step(self, length: float, count: int) -> None:
-        _, states, targets = self._draw(count)
+        states, targets = self._targets(count, self.generator, self.depth)
+        count, picks = len(states), self._held_picks()
+        states = torch.cat([states, self.held[picks]])
+        targets = torch.cat([targets, self.held_targets[picks]])
         # Half of each direction points along the miss. In many channels a random one would
         # nearly always be orthogonal to it.
         aims = _unit_length((self.field(states) - targets) / self.unit)
@@ -92,13 +119,22 @@ class Descent:
             self.damping *= 8
         self.damping = FIRST_DAMPING
 
-    def _draw(self, count: int) -> tuple[Tensor, Tensor, Tensor]:
-        """Places in the tube's pool; then states and their targets, the tube's first."""
-        places, points, velocities = self.tube.draw(count, self.generator, self.depth)
-        picks = torch.randperm(len(self.held), generator=self.generator)[:HELD_ROWS]
-        states = torch.cat([self._native(points) * self.unit, self.held[picks]])
-        targets = torch.cat([self._native(velocities) * self.unit, self.held_targets[picks]])
-        return places, states, targets
+    def _targets(self, count: int, generator: torch.Generator, depth: float) -> tuple[Tensor, ...]:
+        """States in the regions, and the velocities that the field should have there."""
+        stepping, share = self.stepping, count // len(self.regions)
+        step = stepping.size if stepping else None
+        drawn = (region.draw(share, generator, depth, step) for region in self.regions)
+        states, velocities = (self._native(torch.cat(part)) for part in zip(*drawn, strict=True))
+        if stepping is None:
+            return states, velocities
+        # What the step misses is made up where the solver reads the field most.
+        misses = (self.field.advance(states, stepping) - states) / stepping.size - velocities
+        if stepping.solver != "euler":
+            states = states + stepping.size / 2 * velocities
+        return states, self.field(states) - misses
+
+    def _held_picks(self) -> Tensor:
+        return torch.randperm(len(self.held), generator=self.generator)[:HELD_ROWS]
 
     def _random_directions(self, states: Tensor) -> Tensor:
         return _unit_length(self._native(torch.randn(states.shape, generator=self.generator)))

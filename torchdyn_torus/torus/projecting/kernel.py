@@ -38,7 +38,8 @@ class Kernel:
     def __init__(self, field: Field, examples: Tensor) -> None:
         self.field = field
         self.layers = [module for module in field.module.modules() if type(module) is nn.Linear]
-        self.layers = self._separable(examples)
+        under_vmap = field.forcing is not None and not field.broadcasts_time
+        self.layers = [] if under_vmap else self._separable(examples)
         short = {id(weight) for layer in self.layers for weight in layer.parameters()}
         self.others = [name for name, weight in field.weights.items() if id(weight) not in short]
 

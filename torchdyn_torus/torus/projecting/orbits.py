@@ -1,14 +1,16 @@
 """Follows a field's own orbits near a torus, to measure what a forecast would meet."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from ...fields import Field, runge_kutta
+from ...fields import Field
+from ...stepping import Stepping
 from .. import fourier
-from ..series import Torus, left_inverse
+from ..series import Torus
 from .tube import Tube
 
 # Orbits that start on the torus, and orbits that start on the tube's wall.
@@ -29,41 +31,57 @@ class Orbits:
     """What the orbits did.
 
     Attributes:
-        drift: The field's frequencies less the torus's, (dim,).
+        drift: The field's frequencies less the torus's, along each free direction of a tube.
+        relative: The largest such difference, as a share of its frequency.
         distance: How far from the torus the orbits ended, as a root mean square.
         furthest: The greatest such distance.
     """
 
     drift: Tensor
+    relative: float
     distance: float
     furthest: float
 
 
-def follow(field: Field, torus: Torus, tube: Tube, step: float | None) -> Orbits:
-    """Integrate with Runge–Kutta steps of this size, or with steps too fine to matter."""
-    step = step or STEP_ANGLE / max(fastest_rate(torus), tube.rate)
+def follow(field: Field, tubes: Sequence[Tube], stepping: Stepping | None) -> Orbits:
+    """Integrate in each tube with these steps, or with steps too fine to matter."""
+    each = [_follow(field, tube, stepping) for tube in tubes]
+    worst = torch.tensor([(one.relative, one.distance, one.furthest) for one in each]).amax(0)
+    return Orbits(torch.cat([one.drift for one in each]), *worst.tolist())
+
+
+def exact_stepping(torus: Torus, rate: float = 0.0) -> Stepping:
+    """Steps that follow the flow near this torus, if it attracts at this rate."""
+    return Stepping("rk4", STEP_ANGLE / max(fastest_rate(torus), rate))
+
+
+def _follow(field: Field, tube: Tube, stepping: Stepping | None) -> Orbits:
+    torus, stepping = tube.torus, stepping or exact_stepping(tube.torus, tube.rate)
     duration = max(TURNS * math.tau / tube.speed, DECAYS / tube.rate)
-    between = math.ceil(min(duration / step, MAX_STEPS) / STOPS)
+    between = math.ceil(min(duration / stepping.size, MAX_STEPS) / STOPS)
     places = torch.arange(ON_TORUS + ON_WALL)
     offsets = tube.normals(places, torch.Generator().manual_seed(0)) * (places >= ON_TORUS)[:, None]
-    path = [((tube.states[places] + offsets) * tube.unit).to(field.device, field.dtype)]
+    x, path = ((tube.here.states[places] + offsets) * tube.unit).to(field.device, field.dtype), []
     for _ in range(STOPS):
-        path.append(runge_kutta(field, path[-1], step, between))
-    states = torch.stack(path[1:]).cpu().double()
+        for _ in range(between):
+            x = field.advance(x, stepping)
+        path.append(x)
+    states = torch.stack(path).cpu().double()
 
-    times = step * between * torch.arange(1, STOPS + 1).double()
-    theta = fourier.scatter(len(places), torus.dim) + times[:, None, None] * torus.frequencies
-    lead = torch.zeros_like(theta)
+    times = stepping.size * between * torch.arange(1, STOPS + 1).double()
+    theta = tube.theta[:ON_TORUS] + times[:, None, None] * torus.frequencies
+    lead = torch.zeros_like(theta) @ tube.free
     for _ in range(3):
-        misses = (states - torus(theta + lead)) / tube.unit
-        duals = left_inverse(torus.tangents(theta + lead) / tube.unit[:, None])
-        lead += (duals @ misses[..., None])[..., 0].clamp(-0.5, 0.5)
+        near = tube.geometry(theta + lead @ tube.free.T)
+        misses = states[:, :ON_TORUS] / tube.unit - near.states
+        lead += (near.duals @ misses[..., None])[..., 0].clamp(-0.5, 0.5)
     # The slope of the mean lead, under a window that leaves out the first settling.
     window = torch.hann_window(STOPS + 2, periodic=False, dtype=torch.float64)[1:-1]
     centred = times - times.mean()
-    drift = (window * centred) @ lead[:, :ON_TORUS].mean(1) / (window * centred**2).sum()
-    ends = ((states[-1] - torus(torus.phase(states[-1]))) / tube.unit).norm(dim=1)
-    return Orbits(drift, float(ends.square().mean().sqrt()), float(ends.max()))
+    drift = (window * centred) @ lead.mean(1) / (window * centred**2).sum()
+    relative = float((tube.free @ drift / torus.frequencies).abs().max())
+    ends = tube.torus.distance(states[-1])
+    return Orbits(drift, relative, float(ends.square().mean().sqrt()), float(ends.max()))
 
 
 def fastest_rate(torus: Torus) -> float:

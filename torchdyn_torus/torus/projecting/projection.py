@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -10,15 +10,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...errors import NoTorusError, ProjectionWarning
+from ...errors import ProjectionWarning
 from ...fields import Field
-from ..embedding import obstruction
+from ...forcing import fundamental
+from ...stepping import Stepping, given_stepping
 from ..series import Torus
+from .attractor import Attractor
+from .basin import Basin
 from .descent import ROWS, Descent
 from .orbits import Orbits, follow
 from .tube import Tube
 
-RADIUS = 0.1
 TOLERANCE = 5e-3
 MAX_STEPS = 600
 # The residual is measured after each round of steps. The descent has stalled when a round leaves
@@ -41,6 +43,9 @@ LOCKED = 3e-6
 MAX_DISTANCE = 0.5
 MAX_DRIFT = 1e-3
 
+# torchdyn's fields that conserve an energy, or only descend one.
+CONSERVATIVE = {"HNN", "LNN", "GNF", "ConservativeLinearSNF"}
+
 Measure = Callable[[], Orbits]
 
 
@@ -55,7 +60,10 @@ class Projection:
         frequency_drift: The largest relative error of the field's frequencies, measured on orbits.
         distance: How far from the torus those orbits settle.
         imposed_rate: The rate of attraction that was asked for. It is no measurement of the
-            system: data on a torus says nothing of how fast, or whether, the torus attracts.
+            system: data on a torus says nothing of how fast, or whether, the torus attracts. It
+            is None where transients gave a `measured_rate`.
+        measured_rate: The slowest rate at which recorded transients decay, or None.
+        stepping: The solver's steps that the torus is invariant under, or None for the exact flow.
         steps: The number of Gauss–Newton steps.
     """
 
@@ -64,7 +72,9 @@ class Projection:
     residual: float
     frequency_drift: float
     distance: float
-    imposed_rate: float
+    imposed_rate: float | None
+    measured_rate: float | None
+    stepping: Stepping | None
     steps: int
 
     @property
@@ -73,11 +83,13 @@ class Projection:
 
     def __repr__(self) -> str:
         outcome = f"failed, since {self.failure}" if self.failure else "the field holds the torus"
+        source = "imposed" if self.measured_rate is None else "measured"
         return (
             f"Projection: {outcome}\n"
+            f"  under {self.stepping or 'the exact flow'}\n"
             f"  residual {self.residual_before:.2g} → {self.residual:.2g} in {self.steps} steps\n"
             f"  frequency drift {self.frequency_drift:.1g}, distance {self.distance:.1g}, "
-            f"attraction imposed at a rate of {self.imposed_rate:.3g}"
+            f"attraction {source} at a rate of {self.measured_rate or self.imposed_rate:.3g}"
         )
 
 
@@ -87,7 +99,6 @@ class Options:
 
     rate: float | None = None
     radius: float | None = None
-    step: float | None = None
     tolerance: float = TOLERANCE
     max_steps: int = MAX_STEPS
     lock: bool = True
@@ -98,37 +109,52 @@ class Options:
                 raise ValueError(f"{name} is {value}. Pass a positive number, or leave it out.")
 
 
+def check_projectable(field: Field, examples: Tensor) -> None:
+    """Raise if this field could never be projected, on states like these."""
+    if not field.weights:
+        raise ValueError("The field has no trainable weights to move. Pass an nn.Module.")
+    if field.dtype not in (torch.float32, torch.float64):
+        raise ValueError(
+            f"The field's weights are {field.dtype}, too coarse to hold a frequency. Keep them "
+            'in float32; mixed precision such as "bf16-mixed" does.'
+        )
+    if kinds := CONSERVATIVE & {type(part).__name__ for part in field.module.modules()}:
+        raise ValueError(
+            f"The field is torchdyn's {min(kinds)}, which by its form has no attracting cycle. "
+            "Use a plain network for a system that settles, or leave the projection out."
+        )
+    with field.borrowed():
+        field.check(examples)
+
+
 class Projector:
-    """Projects onto one torus any number of times, from geometry that is computed once."""
+    """Projects onto some tori any number of times, from geometry that is computed once."""
 
     @torch.no_grad()
     @torch.autocast("cpu", enabled=False)
-    def __init__(self, torus: Torus, options: Options, keep: Tensor | None = None) -> None:
-        self.torus = Torus.from_series(torus.frequencies, torus.wavevectors, torus.coefficients)
-        if reason := obstruction(self.torus):
-            raise NoTorusError(reason)
-        self.options, self.radius = options, options.radius or RADIUS
-        self.tube = Tube.around(self.torus, self.radius, options.rate)
-        self.held = self.tube.states[:0] if keep is None else self._outside(keep)
+    def __init__(
+        self, attractors: Sequence[Attractor], options: Options, keep: Tensor | None = None
+    ) -> None:
+        self.attractors, self.options = attractors, options
+        self.tubes = [
+            Tube(one.torus, options.radius or one.radius, one.rate or options.rate, one.forced)
+            for one in attractors
+        ]
+        self.regions = [
+            tube if one.transients is None else Basin(tube, *one.transients)
+            for one, tube in zip(attractors, self.tubes, strict=True)
+        ]
+        self.radius = min(tube.radius for tube in self.tubes)
+        self.examples = self.tubes[0].here.states[:16] * self.tubes[0].unit
+        self.held = self.examples[:0] if keep is None else self._outside(keep)
 
-    def check(self, field: Field) -> None:
-        """Raise if this field could never be projected."""
-        if not field.weights:
-            raise ValueError("The field has no trainable weights to move. Pass an nn.Module.")
-        if field.dtype not in (torch.float32, torch.float64):
-            raise ValueError(
-                f"The field's weights are {field.dtype}, too coarse to hold a frequency. Keep them "
-                'in float32; mixed precision such as "bf16-mixed" does.'
-            )
-        with field.borrowed():
-            field.check(self.tube.states[:16] * self.tube.unit)
-
-    def __call__(self, field: Field, step: float | None) -> Projection:
-        """Project the field, for Runge–Kutta steps of this size or else for its exact flow."""
+    def __call__(self, field: Field, stepping: Stepping | None) -> Projection:
+        """Project the field, for these steps or else for its exact flow."""
+        check_projectable(field, self.examples)
         start, result = field.copy_weights(), None
         try:
             with field.borrowed():
-                result = self._project(field, step)
+                result = self._project(field, stepping)
         finally:
             if result is None or result.failure:
                 field.load_weights(start)
@@ -137,18 +163,29 @@ class Projector:
     def _outside(self, keep: Tensor) -> Tensor:
         states = torch.as_tensor(keep).detach().cpu().double().flatten(0, -2)
         states = states[:: 1 + len(states) // MAX_HELD]
-        nearest = self.torus(self.torus.phase(states))
-        return states[((states - nearest) / self.tube.unit).norm(dim=-1) > 2 * self.radius]
+        for tube in self.tubes:
+            states = (
+                states[tube.torus.distance(states) > 2 * tube.radius] if len(states) else states
+            )
+        return states
 
-    def _project(self, field: Field, step: float | None) -> Projection:
-        descent = Descent(field, self.tube, self.held)
+    def _project(self, field: Field, stepping: Stepping | None) -> Projection:
+        descent = Descent(field, self.regions, self.held, stepping)
         before = descent.residual()
-        measure = partial(follow, field, self.torus, self.tube, step)
+        measure = partial(follow, field, self.tubes, stepping)
         orbits = self._descend(descent, measure)
         orbits = self._lock(descent, measure, orbits) if self.options.lock else orbits
-        drift = self._relative(orbits)
+        measured = self.attractors[0].rate
         result = Projection(
-            None, before, descent.residual(), drift, orbits.distance, self.tube.rate, descent.steps
+            failure=None,
+            residual_before=before,
+            residual=descent.residual(),
+            frequency_drift=orbits.relative,
+            distance=orbits.distance,
+            imposed_rate=None if measured else self.tubes[0].rate,
+            measured_rate=measured,
+            stepping=stepping,
+            steps=descent.steps,
         )
         return replace(result, failure=self._failure(result))
 
@@ -184,10 +221,10 @@ class Projector:
     def _lock(self, descent: Descent, measure: Measure, orbits: Orbits) -> Orbits:
         """Cancel the measured drift by Broyden's method, along one lever for each frequency."""
         field = descent.field
-        if not self._relative(orbits) > LOCKED:
+        if not orbits.relative > LOCKED:
             return orbits
-        levers = descent.levers()
-        response = torch.eye(self.torus.dim, dtype=torch.float64)
+        levers = descent.levers(self.tubes)
+        response = torch.eye(len(levers), dtype=torch.float64)
         for _ in range(LOCK_ROUNDS):
             start = field.copy_weights()
             pulls = -torch.linalg.solve_ex(response, orbits.drift)[0]
@@ -198,18 +235,15 @@ class Projector:
             # A try that overshoots is undone, but still shows how strong the levers are.
             surprise = moved.drift - orbits.drift - response @ pulls
             response += surprise.outer(pulls) / pulls.square().sum()
-            if self._relative(moved) < self._relative(orbits):
+            if moved.relative < orbits.relative:
                 orbits = moved
             else:
                 field.load_weights(start)
             if not response.isfinite().all():
                 break
-            if self._relative(orbits) <= LOCKED:
+            if orbits.relative <= LOCKED:
                 break
         return orbits
-
-    def _relative(self, orbits: Orbits) -> float:
-        return float((orbits.drift / self.torus.frequencies).abs().max())
 
     def _failure(self, result: Projection) -> str | None:
         if not math.isfinite(result.residual):
@@ -229,6 +263,8 @@ def project(
     rate: float | None = None,
     radius: float | None = None,
     step: float | None = None,
+    solver: str | None = None,
+    forcing: float | Sequence[float] | None = None,
     tolerance: float = TOLERANCE,
     max_steps: int = MAX_STEPS,
     keep: Tensor | None = None,
@@ -247,8 +283,12 @@ def project(
             at which the state typically turns.
         radius: The radius of the tube in which the field is set, in units of the torus's spread.
             By default 0.1; it is narrower where the torus bends sharply.
-        step: The step of the "rk4" solver that the model will run with. The frequencies are then
-            locked for that solver, and otherwise for the exact flow.
+        step: The size of the fixed steps that the model will run with. The torus is then made
+            invariant under those steps, and otherwise under the exact flow.
+        solver: Whose steps they are: "euler", "midpoint" or "rk4". By default the NeuralODE's
+            own, or else "rk4".
+        forcing: The frequency w with which the field depends on time. The torus, and `keep`,
+            then have cos wt and sin wt as their last two channels.
         tolerance: The residual at which to stop, as a share of the typical speed. The descent
             also stops when the residual no longer falls.
         max_steps: The most Gauss–Newton steps to take.
@@ -259,10 +299,10 @@ def project(
     Raises:
         NoTorusError: If the torus meets itself, so that no field on this state can hold it.
     """
-    projector = Projector(torus, Options(rate, radius, step, tolerance, max_steps, lock), keep)
-    adapted = Field(field)
-    projector.check(adapted)
-    result = projector(adapted, step)
+    frequency, stepping = fundamental(forcing), given_stepping(field, step, solver)
+    options = Options(rate, radius, tolerance, max_steps, lock)
+    projector = Projector([Attractor.of(torus, frequency)], options, keep)
+    result = projector(Field(field, frequency), stepping)
     if result.failure:
         warnings.warn(restored(result), ProjectionWarning, stacklevel=2)
     return result

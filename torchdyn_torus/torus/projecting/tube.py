@@ -1,10 +1,13 @@
 """A tube around a torus, and the velocities that make the torus invariant and attracting there."""
 
+import math
 from dataclasses import dataclass
 
 import torch
+from scipy.linalg import null_space
 from torch import Tensor
 
+from ...forcing import CLOCK
 from .. import fourier
 from ..series import Torus, left_inverse
 
@@ -20,67 +23,102 @@ RATE_SHARE = 0.5
 
 
 @dataclass(frozen=True)
+class Geometry:
+    """A torus at some phases, in its `unit`. Only the angles that no clock drives have tangents.
+
+    Attributes:
+        states: K, (phases, state).
+        tangents: DK, (phases, state, free).
+        duals: DK⁺, (phases, free, state).
+    """
+
+    states: Tensor
+    tangents: Tensor
+    duals: Tensor
+
+    def normal_part(self, places: Tensor, vectors: Tensor) -> Tensor:
+        along = self.tangents[places] @ (self.duals[places] @ vectors[..., None])
+        return vectors - along[..., 0]
+
+
 class Tube:
-    """The geometry of a torus at a pool of phases, in units that give it a radius of 1.
+    """Sets a field near a torus.
 
     At an offset v normal to the torus, the target is f(K + v) = DK ω + (Ṗ − γP) v, where P
     projects on the normal space. So v turns with that space and shrinks at the rate γ, and the
-    phase advances at ω throughout the tube.
+    phase advances at ω throughout the tube. A step of size h is to take K(θ) + v to
+    K(θ + ωh) + w, where w is normal there and e^{−γh} times as long as v.
 
     Attributes:
-        unit: What each channel is divided by, (state,).
-        states: K, (pool, state).
-        velocities: DK ω, (pool, state).
-        tangents: DK, (pool, state, dim).
-        duals: DK⁺, (pool, dim, state).
-        turning: The rate of change of DK along the flow, (pool, state, dim).
-        radii: The tube's radius, (pool,).
-        speed: The root mean square of the velocities.
+        free: The directions in θ that leave a forcing's clock as it is, (dim, free).
+        here: The geometry at a pool of phases.
         rate: γ.
     """
 
-    unit: Tensor
-    states: Tensor
-    velocities: Tensor
-    tangents: Tensor
-    duals: Tensor
-    turning: Tensor
-    radii: Tensor
-    speed: float
-    rate: float
-
-    @classmethod
-    def around(cls, torus: Torus, radius: float, rate: float | None) -> "Tube":
-        theta = fourier.scatter(POOL[torus.dim], torus.dim)
-        unit = torus.scale * torus.state_size**0.5
+    def __init__(self, torus: Torus, radius: float, rate: float | None, forced: bool) -> None:
+        self.torus, self.radius, self.forced = torus, radius, forced
+        self.unit, self.speed = torus.unit, torus.speed
+        self.rate = RATE_SHARE * self.speed if rate is None else rate
+        self.free = torch.eye(torus.dim, dtype=torch.float64)
+        if forced:
+            self.free = torch.from_numpy(null_space(torus.wavevectors[clock_mode(torus), None]))
+        self.theta = fourier.scatter(POOL[torus.dim], torus.dim)
+        self.here = self.geometry(self.theta)
         rates = torus.wavevectors.double() @ torus.frequencies
-        motion = fourier.derivative(torus.coefficients, rates)
+        motion = fourier.derivative(torus.coefficients, rates) / self.unit
         hodograph = Torus.from_series(torus.frequencies, torus.wavevectors, motion)
-        states, velocities = torus(theta) / unit, hodograph(theta) / unit
-        tangents, turning = (part.tangents(theta) / unit[:, None] for part in (torus, hodograph))
-        duals = left_inverse(tangents)
-        radii = (REACH_SHARE * _reach(states, tangents)).clamp(NARROWEST * radius, radius)
-        speed = float(velocities.square().sum(1).mean().sqrt())
-        rate = RATE_SHARE * speed if rate is None else rate
-        return cls(unit, states, velocities, tangents, duals, turning, radii, speed, rate)
+        self._velocities = hodograph(self.theta)
+        self._turning = hodograph.tangents(self.theta) @ self.free
+        reach = _reach(self.here.states, torus.tangents(self.theta) / self.unit[:, None])
+        self._radii = (REACH_SHARE * reach).clamp(NARROWEST * radius, radius)
+        self._later: dict[float, Geometry] = {}
+
+    def geometry(self, theta: Tensor) -> Geometry:
+        tangents = self.torus.tangents(theta) @ self.free / self.unit[:, None]
+        return Geometry(self.torus(theta) / self.unit, tangents, left_inverse(tangents))
 
     def normals(self, places: Tensor, generator: torch.Generator) -> Tensor:
         """Random offsets from the torus to the tube's wall, at these places in the pool."""
-        noise = torch.randn(len(places), len(self.unit), 1, generator=generator).double()
-        noise = (noise - self.tangents[places] @ (self.duals[places] @ noise))[..., 0]
-        return noise * (self.radii[places] / noise.norm(dim=1))[:, None]
+        noise = torch.randn(len(places), len(self.unit), generator=generator).double()
+        if self.forced:
+            noise[:, -CLOCK:] = 0
+        noise = self.here.normal_part(places, noise)
+        return noise * (self._radii[places] / noise.norm(dim=1))[:, None]
 
     def draw(
-        self, count: int, generator: torch.Generator, depth: float = 1.0
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        """Places in the pool, points there within this share of the radius, and their targets."""
-        places = torch.randint(len(self.states), (count,), generator=generator)
+        self, count: int, generator: torch.Generator, depth: float, step: float | None
+    ) -> tuple[Tensor, Tensor]:
+        """States within this share of the radius, and their velocities: the mean ones of a step."""
+        places, offsets = self._offsets(count, generator, depth)
+        points = self.here.states[places] + offsets
+        if step is None:
+            swing = -(offsets[:, None] @ self._turning[places] @ self.here.duals[places])[:, 0]
+            velocities = self._velocities[places] + swing - self.rate * offsets
+        else:
+            if step not in self._later:
+                self._later[step] = self.geometry(self.theta + step * self.torus.frequencies)
+            later = self._later[step]
+            turned = torch.nn.functional.normalize(later.normal_part(places, offsets), dim=1)
+            length = math.exp(-self.rate * step) * offsets.norm(dim=1, keepdim=True)
+            velocities = (later.states[places] + length * turned - points) / step
+        return points * self.unit, velocities * self.unit
+
+    def draw_tangents(self, count: int, generator: torch.Generator) -> tuple[Tensor, Tensor]:
+        """States, and what to add to their velocities to raise each free frequency by 1."""
+        places, offsets = self._offsets(count, generator, 1.0)
+        states = (self.here.states[places] + offsets) * self.unit
+        return states, self.here.tangents[places] * self.unit[:, None]
+
+    def _offsets(self, count: int, generator: torch.Generator, depth: float) -> tuple[Tensor, ...]:
+        places = torch.randint(len(self.theta), (count,), generator=generator)
         # Squaring keeps most points near the torus, where forecasts spend their time.
         depths = depth * torch.rand(count, 1, generator=generator).square()
-        offsets = depths * self.normals(places, generator)
-        swing = -(offsets[:, None] @ self.turning[places] @ self.duals[places])[:, 0]
-        targets = self.velocities[places] + swing - self.rate * offsets
-        return places, self.states[places] + offsets, targets
+        return places, depths * self.normals(places, generator)
+
+
+def clock_mode(torus: Torus) -> int:
+    """The number of the mode that a forced torus's clock turns with."""
+    return int(fourier.pairs(torus.coefficients)[..., -CLOCK:].square().sum((1, 2)).argmax())
 
 
 def _reach(states: Tensor, tangents: Tensor) -> Tensor:

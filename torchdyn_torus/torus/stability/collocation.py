@@ -10,6 +10,7 @@ from torch import Tensor
 from ...fields import Precise
 from .. import fourier, spectral
 from ..series import Torus, left_inverse
+from .steps import generator, shifted
 
 # Modes past this share of Nyquist's are kept empty, so that products do not alias onto the rest.
 KEPT = 0.8
@@ -70,9 +71,12 @@ class Collocation:
 
     @cached_property
     def defect(self) -> Tensor:
-        """R = f(K) − DK ω."""
-        values = self.field(self.states.flatten(0, -2) @ self.axes) @ self.axes.inverse()
-        return values.reshape_as(self.states) - self.velocities
+        """R = f(K) − DK ω, or by how much a solver's step through each phase misses, over h."""
+        if (stepping := self.field.stepping) is None:
+            return self._on_grid(self.field(self._unfolded(self.states))) - self.velocities
+        before, after = (self._shifted(side * stepping.size / 2) for side in (-1, 1))
+        reached = self._on_grid(self.field.advance(self._unfolded(before), stepping))
+        return (reached - after) / stepping.size
 
     @cached_property
     def residual(self) -> float:
@@ -81,9 +85,14 @@ class Collocation:
 
     @cached_property
     def jacobians(self) -> Tensor:
-        """A = Df(K)."""
-        matrices = self.field.jacobian(self.states.flatten(0, -2) @ self.axes)
-        return (self.axes.inverse().T @ (matrices @ self.axes.T)).unflatten(0, self.sizes)
+        """A = Df(K), or the A whose flow over each of a solver's steps is that step's Jacobian."""
+        stepping = self.field.stepping
+        # Fourth-order steps differ from the flow by less than the exponents' stated error.
+        if stepping is None or (stepping.solver == "rk4" and self.field.field.forcing is None):
+            return self._folded(self.field.jacobian(self._unfolded(self.states)))
+        before = self._unfolded(self._shifted(-stepping.size / 2))
+        steps = self._folded(self.field.jacobian(before, stepping))
+        return generator(steps, self.frequencies, stepping.size)
 
     @cached_property
     def tangents(self) -> Tensor:
@@ -126,6 +135,18 @@ class Collocation:
             if sizes != list(self.sizes) and _affordable(sizes, len(self.axes), points):
                 return replace(self, states=spectral.resampled(self.states, sizes))
         return None
+
+    def _shifted(self, time: float) -> Tensor:
+        return shifted(self.states, self.frequencies, time)
+
+    def _unfolded(self, states: Tensor) -> Tensor:
+        return states.flatten(0, -2) @ self.axes
+
+    def _on_grid(self, vectors: Tensor) -> Tensor:
+        return (vectors @ self.axes.inverse()).reshape_as(self.states)
+
+    def _folded(self, matrices: Tensor) -> Tensor:
+        return (self.axes.inverse().T @ (matrices @ self.axes.T)).unflatten(0, self.sizes)
 
 
 def _units(field: Precise, torus: Torus) -> Tensor:

@@ -2,14 +2,15 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import Tensor
 
 from ...fields import Field
+from ...stepping import Stepping
 from ..series import Torus
 from .newton import Effort, example_of, search
-from .normal import measure
+from .normal import NormalFrame, measure
 
 # Enough for exponents to about 1e-3, at a small part of the cost of `find_torus`'s defaults.
 QUICK = Effort(tolerance=1e-4, points=10_000, rounds=2, directions=(1,))
@@ -29,6 +30,7 @@ class Report:
         residual: The size of f(K) − DK ω on that torus, as a share of the speed.
         frequency_drift: The largest relative difference of its frequencies from the data's. It is
             NaN without a torus of the data that has as many.
+        stepping: The solver's steps that all this is of, or None for the exact flow.
     """
 
     step: int
@@ -39,6 +41,7 @@ class Report:
     error: float = math.nan
     residual: float = math.nan
     frequency_drift: float = math.nan
+    stepping: Stepping | None = None
 
     @property
     def frequencies(self) -> Tensor | None:
@@ -55,12 +58,18 @@ class Report:
         )
 
 
-def survey(field: Field, starts: Sequence[Torus | Tensor], data: Torus | None, step: int) -> Report:
+def survey(
+    field: Field,
+    stepping: Stepping | None,
+    starts: Sequence[Torus | Tensor],
+    data: Torus | None,
+    step: int,
+) -> Report:
     """The report from the first start that leads to a torus."""
     reason = "The field has not been called yet, so there is no state to search from."
     for start in starts:
         try:
-            with field.precise(example_of(start)) as precise:
+            with field.precise(example_of(start), stepping) as precise:
                 torus = search(precise, start, QUICK)
                 frame = measure(precise, torus, QUICK)
         except ValueError as error:  # No torus, or a field that cannot have one.
@@ -70,6 +79,15 @@ def survey(field: Field, starts: Sequence[Torus | Tensor], data: Torus | None, s
         if data is not None and data.dim == torus.dim:
             ratios = torus.frequencies.sort().values / data.frequencies.cpu().sort().values
             drift = float((ratios - 1).abs().max())
-        facts = (frame.exponents, frame.error, frame.residual, drift)
+        if field.forcing is not None:
+            frame = _without_clock(frame, field.forcing)
+        facts = (frame.exponents, frame.error, frame.residual, drift, stepping)
         return Report(step, frame.status, None, torus, *facts)
-    return Report(step, "not_found", reason)
+    return Report(step, "not_found", reason, stepping=stepping)
+
+
+def _without_clock(frame: NormalFrame, forcing: float) -> NormalFrame:
+    """The frame without the exponent −w, which belongs to the clock's own circle."""
+    values = frame.exponents
+    others = values[(values + forcing).abs().argsort()[1:]]
+    return replace(frame, exponents=others.sort(descending=True).values)

@@ -1,0 +1,188 @@
+"""The regulariser on the models that people write."""
+
+import lightning
+import pytest
+import pytorch_lightning
+import torch
+import torchdiffeq
+import torchode
+from torch import nn
+from torchdyn.core import NeuralODE, NeuralSDE
+from torchdyn.core.defunc import SDEFunc
+from torchdyn.models import HNN, LNN
+from torchdyn.nn import DataControl, DepthCat
+
+from torchdyn_torus import NormalFrameMonitor, TorusRegularizer
+
+from cycle import CIRCLE, GOOD, T, X, fit, holds_phase, learner, miss
+from training import Learner, loader, network, trainer
+
+
+class Solving(Learner):
+    """`forward` and not `trajectory`, which ignores the sensitivity."""
+
+    def loss(self, x):
+        return (self.node(x[:, 0], self.times)[1].transpose(0, 1) - x).square().mean()
+
+
+class OfTimeAndState(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.net = network(2, 32)
+
+    def forward(self, t, x, args=None):
+        return self.net(x)
+
+
+class Physics(nn.Module):
+    """A spring with a stiffness to learn, and a network for the rest."""
+
+    def __init__(self):
+        super().__init__()
+        self.stiffness, self.rest = nn.Parameter(torch.tensor(1.5)), network(2, 32)
+
+    def forward(self, x):
+        return self.stiffness * torch.stack([x[:, 1], -x[:, 0]], 1) + 0.3 * self.rest(x)
+
+
+def layered(*middle):
+    return nn.Sequential(nn.Linear(2, 64), *middle, nn.Linear(64, 2))
+
+
+def test_plain_training_does_not_pass_these_tests():
+    assert miss(fit(learner()).node.trajectory) > 10 * GOOD
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        learner,
+        lambda: Solving(T, network(2, 32), sensitivity="adjoint"),
+        lambda: Learner(T, OfTimeAndState()),
+        lambda: Learner(T, layered(nn.ReLU(), nn.Linear(64, 64), nn.ReLU())),
+        lambda: Learner(T, layered(nn.BatchNorm1d(64), nn.Tanh(), nn.Dropout(0.2))),
+        lambda: Learner(T, Physics()),
+    ],
+    ids=["autograd", "adjoint", "t and x", "ReLU", "norm and dropout", "physics"],
+)
+def test_a_field_holds_phase(build):
+    monitor = NormalFrameMonitor()
+    assert holds_phase(fit(build(), TorusRegularizer(), monitor))
+    assert monitor.history[-1].status == "attracting"
+
+
+def test_a_second_order_field_holds_phase():
+    x = X * torch.tensor([1.0, 2.0])  # Position and velocity.
+    net = nn.Sequential(*network(2, 32)[:-1], nn.Linear(32, 1))
+    model = fit(Learner(T, net, order=2), TorusRegularizer(T, x), data=loader(x))
+    scale = torch.tensor([1.0, 2.0])
+    assert miss(lambda start, t: model.node.trajectory(start * scale, t) / scale) < GOOD
+
+
+def test_a_field_with_an_integral_loss_holds_phase():
+    class Integrating(Learner):
+        def loss(self, x):
+            path = self.node(nn.functional.pad(x[:, 0], (1, 0)), self.times)[1]
+            return (path[..., 1:].transpose(0, 1) - x).square().mean() + path[-1, :, 0].mean()
+
+    monitor = NormalFrameMonitor()
+    model = Integrating(T, network(2, 32), integral_loss=lambda t, x: 1e-3 * x.square().sum(1))
+    node = fit(model, TorusRegularizer(), monitor).node
+    assert miss(lambda x, t: node.trajectory(nn.functional.pad(x, (1, 0)), t)[..., 1:]) < GOOD
+    assert monitor.history[-1].status == "attracting"
+
+
+def test_frozen_parameters_stay_frozen():
+    model = learner()
+    frozen = model.net[0].requires_grad_(False).weight.clone()
+    assert holds_phase(fit(model, TorusRegularizer(torus=CIRCLE)))
+    assert torch.equal(model.net[0].weight, frozen)
+
+
+def test_float64():
+    assert holds_phase(fit(learner(), TorusRegularizer(), precision="64-true"))
+
+
+def test_a_nested_neural_ode_is_found():
+    class Nested(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.parts = nn.ModuleDict({"inner": nn.Sequential(learner())})
+
+        def training_step(self, batch):
+            return self.parts["inner"][0].loss(batch[0])
+
+        configure_optimizers = Learner.configure_optimizers
+        anneal_over = None
+
+    assert holds_phase(fit(Nested(), TorusRegularizer()).parts["inner"][0])
+
+
+def test_the_neural_ode_can_be_the_lightning_module():
+    class Itself(NeuralODE):
+        def training_step(self, batch):
+            return (self.trajectory(batch[0][:, 0], T).transpose(0, 1) - batch[0]).square().mean()
+
+        configure_optimizers = Learner.configure_optimizers
+        anneal_over = None
+
+    node = Itself(OfTimeAndState(), solver="rk4")
+    assert miss(fit(node, TorusRegularizer(), host=pytorch_lightning).trajectory) < GOOD
+
+
+def by_torchdiffeq(field, start, t):
+    return torchdiffeq.odeint(field, start, t.to(start), rtol=1e-6, atol=1e-6)
+
+
+def by_torchode(field, start, t):
+    controller = torchode.IntegralController(atol=1e-6, rtol=1e-6)
+    times = t.to(start).expand(len(start), -1)
+    return torchode.solve_ivp(field, start, times, controller=controller).ys.transpose(0, 1)
+
+
+@pytest.mark.parametrize("solve", [by_torchdiffeq, by_torchode])
+def test_a_plain_module_under_another_library_is_passed_by_name(solve):
+    class Other(Learner):
+        def __init__(self):
+            lightning.LightningModule.__init__(self)
+            self.field, self.anneal_over = OfTimeAndState(), None
+
+        def loss(self, x):
+            return (solve(self.field, x[:, 0], T).transpose(0, 1) - x).square().mean()
+
+    with pytest.raises(ValueError, match='field="net"'):
+        fit(Other(), TorusRegularizer(T, X))
+    monitor = NormalFrameMonitor(field="field")
+    model = fit(Other(), TorusRegularizer(T, X, field="field"), monitor)
+    assert miss(lambda start, t: solve(model.field, start, t)) < GOOD
+    assert monitor.history[-1].frequency_drift < 1e-3
+
+
+def with_sde():
+    model = learner()
+    model.node = SDEFunc(network(2), network(2))
+    return model
+
+
+@pytest.mark.parametrize(
+    ("build", "message"),
+    [
+        (lambda: Learner(T, nn.Sequential(DepthCat(1), nn.Linear(3, 2))), "forcing="),
+        (lambda: Learner(T, nn.Sequential(DataControl(), nn.Linear(4, 2))), "Remove DataControl"),
+        (lambda: Learner(T, HNN(nn.Linear(2, 1))), "HNN.*no attracting cycle"),
+        (lambda: Learner(T, LNN(nn.Linear(2, 1))), "LNN.*no attracting cycle"),
+        (with_sde, "neural SDE"),
+    ],
+    ids=["DepthCat", "DataControl", "HNN", "LNN", "SDE"],
+)
+@pytest.mark.parametrize("source", [{"torus": CIRCLE}, {}], ids=["given", "collected"])
+def test_a_field_that_can_hold_no_torus_is_refused_before_training(build, message, source):
+    runner = trainer(TorusRegularizer(**source), max_steps=4)
+    with pytest.raises(ValueError, match=message):
+        runner.fit(build(), loader(X, 16))
+    assert runner.global_step == 0
+
+
+def test_torchdyns_own_neural_sde_cannot_be_built():
+    with pytest.raises((TypeError, NotImplementedError)):
+        NeuralSDE(network(2), network(2))

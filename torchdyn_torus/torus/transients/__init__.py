@@ -1,0 +1,1 @@
+"""Recordings that start off their torus, to a smooth field that says how they settle."""

@@ -1,0 +1,266 @@
+"""Fits a `Law` so that its own orbits pass through the recordings.
+
+Gauss–Newton runs on the coefficients, with each piece's first state eliminated. The bumps' width
+and each channel's ridge are those of the greatest evidence.
+"""
+
+import math
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from ...errors import NoTorusError
+from ...forcing import CLOCK
+from ...stepping import advance
+from ..fitting.recordings import Recording
+from .law import Bumps, Law
+from .nodes import Nodes, typical_rate
+
+# Widths to choose from, in units of each channel's spread, and the one that is tried first.
+WIDTHS = (0.7, 1.0, 1.4, 2.0, 3.0, 5.0, 8.0, 12.0)
+FIRST_WIDTH = 3.0
+# The time of a step grows with the values times the square of the coefficients.
+MAX_CHANNELS = 10
+MAX_CENTERS = 200
+MAX_COEFFICIENTS = 1200
+MAX_VALUES = 48_000
+# Radians over which the first guess compares displacements with the field's integral.
+FIRST_LAG = 0.8
+# Radians in a piece, in turn. Short pieces are easy to fit, and long ones pin the frequencies.
+DURATIONS = (10.0, 60.0)
+# Steps at one width and duration, which end once χ² falls by less than this.
+STEPS = 6
+CONVERGED = 10.0
+# Residuals beyond this many standard deviations pull less the larger they are.
+ROBUST = 3.5
+NOISE_FLOOR = 1e-3
+
+
+@dataclass(frozen=True)
+class Shot:
+    """A law, and its orbits through the data.
+
+    Attributes:
+        paths: The denoised states, (nodes, state).
+        owners: The stretch of a recording that each is in.
+        residual: The distance of the samples from them, in units of the spread.
+        memory: The correlation of consecutive residuals, which is 0 if they are only noise.
+    """
+
+    law: Law
+    paths: Tensor
+    owners: Tensor
+    residual: float
+    memory: float
+
+
+def shoot(recordings: list[Recording], forcing: float | None) -> Shot:
+    """The law of these recordings, in their own units."""
+    states = torch.cat([recording.states for recording in recordings])
+    center = states.nanmean(0)
+    scale = (states - center).square().nanmean(0).sqrt()
+    if forcing is not None:
+        center[-CLOCK:], scale[-CLOCK:] = 0, 1
+    if len(scale) > MAX_CHANNELS or not scale.all():
+        raise NoTorusError(f"A law is fitted to at most {MAX_CHANNELS} channels, none constant.")
+    error = torch.cat([recording.errors for recording in recordings]).nanmedian(0).values
+    recordings = [
+        Recording(part.times, (part.states - center) / scale, part.errors / error)
+        for part in recordings
+    ]
+    rate = typical_rate(recordings)
+    if not 0 < rate < math.inf:
+        raise NoTorusError("The states do not move.")
+    nodes = Nodes.of(recordings, rate, MAX_VALUES // len(scale))
+    problem = _Problem(nodes, forcing and forcing / rate)
+    best = problem.solve()
+    coefficients = best.law.coefficients * rate
+    law = replace(best.law, center=center, scale=scale, coefficients=coefficients, forcing=forcing)
+    residual = float(best.noise.square().mean().sqrt())
+    misses = (problem.values - best.paths[:, : problem.size]) / best.noise
+    misses = misses[problem.weights.all(1)].clamp(-ROBUST, ROBUST)
+    memory = float((misses[1:] * misses[:-1]).sum() / misses.square().sum())
+    return Shot(law, best.paths * scale + center, nodes.owners, residual, memory)
+
+
+@dataclass(frozen=True)
+class _Estimate:
+    """Weights (features, fitted) of some bumps, their ridges (fitted,), and their orbits."""
+
+    bumps: Bumps
+    weights: Tensor
+    ridges: Tensor
+    law: Law
+    paths: Tensor
+    noise: Tensor
+
+
+@dataclass(frozen=True)
+class _Step:
+    """The solution of the linearised problem, with each piece's change of first state."""
+
+    bumps: Bumps
+    weights: Tensor
+    ridges: Tensor
+    shifts: Tensor
+    evidence: float
+
+
+class _Problem:
+    def __init__(self, nodes: Nodes, forcing: float | None) -> None:
+        self.nodes, self.forcing = nodes, forcing
+        self.size = nodes.values.shape[1] - CLOCK * (forcing is not None)
+        self.values, self.weights = nodes.values[:, : self.size], nodes.weights[:, : self.size]
+        self._cut(DURATIONS[0])
+
+    def solve(self) -> _Estimate:
+        estimate = self._refined(self._first_guess(), 2)
+        estimate = self._refined(self._at_best_width(estimate), STEPS)
+        for duration in DURATIONS[1:]:
+            count = len(self.rows)
+            self._cut(duration)
+            if len(self.rows) < count:
+                estimate = self._refined(self._moved(estimate), STEPS)
+        return estimate
+
+    def _cut(self, duration: float) -> None:
+        self.rows, self.present = self.nodes.pieces(duration)
+        self.gaps = self.nodes.times[self.rows].diff()[..., None]
+
+    def _bumps(self, states: Tensor, width: float) -> Bumps:
+        return Bumps.over(states, width, min(MAX_CENTERS, MAX_COEFFICIENTS // self.size))
+
+    def _first_guess(self) -> _Estimate:
+        """A ridge regression of displacements on the features' integrals along the raw data."""
+        bumps, values = self._bumps(self.nodes.values, FIRST_WIDTH), self.values[self.rows]
+        features = bumps(self.nodes.values)[self.rows]
+        integrals = (self.gaps * (features[:, 1:] + features[:, :-1]) / 2).cumsum(1)
+        integrals = torch.nn.functional.pad(integrals, (0, 0, 1, 0))
+        typical = int(self.present.sum(1).median()) - 1
+        lag = max(1, min(round(FIRST_LAG / float(self.gaps[self.gaps > 0].median())), typical))
+        inputs = (integrals[:, lag:] - integrals[:, :-lag])[self.present[:, lag:]]
+        moves = (values[:, lag:] - values[:, :-lag])[self.present[:, lag:]]
+        ridges, noise = moves.new_ones(self.size), moves.std(0) / 10
+        gram, moments = inputs.T @ inputs, inputs.T @ moves
+        for _ in range(3):
+            blocks = torch.block_diag(*(gram / deviation**2 for deviation in noise))
+            weights, ridges, _ = _ridge(blocks, (moments / noise**2).T.flatten(), ridges)
+            noise = (moves - inputs @ weights).std(0).clamp(min=NOISE_FLOOR)
+        return self._shot(bumps, weights, ridges, self.nodes.values[self.rows[:, 0]])
+
+    def _shot(self, bumps: Bumps, weights: Tensor, ridges: Tensor, starts: Tensor) -> _Estimate:
+        zero, coefficients = torch.zeros_like(starts[0]), bumps.mixing @ weights
+        law = Law(zero, zero + 1, bumps.centers, bumps.width, coefficients, self.forcing)
+        orbits = [starts]
+        for gaps in self.gaps.unbind(1):
+            orbits.append(advance(lambda _, x: law(x), orbits[-1], gaps, "rk4"))
+        paths = torch.stack(orbits, 1)[self.present]
+        squares = self.weights * (paths[:, : self.size] - self.values).square()
+        squares = squares.where(self.weights > 0, torch.nan)
+        # Wild values are cut off far enough out that Gaussian noise loses next to nothing.
+        squares = squares.minimum(ROBUST**4 * squares.nanmedian(0).values)
+        freedom = ((self.weights > 0).sum(0) - len(starts)).clamp(min=1)
+        noise = (squares.nansum(0) / freedom).sqrt().clamp(min=NOISE_FLOOR)
+        return _Estimate(bumps, weights, ridges, law, paths, noise)
+
+    def _moved(self, old: _Estimate, step: _Step | None = None, length: float = 1) -> _Estimate:
+        starts = old.paths[self.rows[:, 0]]
+        if step is None:
+            return self._shot(old.bumps, old.weights, old.ridges, starts)
+        starts[:, : self.size] += length * step.shifts
+        weights = old.weights.lerp(step.weights, length) if length < 1 else step.weights
+        return self._shot(step.bumps, weights, step.ridges, starts)
+
+    def _refined(self, estimate: _Estimate, steps: int) -> _Estimate:
+        for _ in range(steps):
+            step = self._step(estimate, estimate.bumps)
+            before = self._cost(estimate, step.ridges)
+            for length in (1, 0.3, 0.1):
+                trial = self._moved(estimate, step, length)
+                if (gain := before - self._cost(trial, step.ridges)) > 0:
+                    estimate = trial
+                    break
+            if not gain > CONVERGED:
+                break
+        return estimate
+
+    def _cost(self, estimate: _Estimate, ridges: Tensor) -> float:
+        misfit = 2 * (self.weights > 0).sum(0) * estimate.noise.log()
+        return float((misfit + ridges * estimate.weights.square().sum(0)).sum())
+
+    def _at_best_width(self, estimate: _Estimate) -> _Estimate:
+        """Climb the evidence, which one linearisation gives for any bumps."""
+        place = WIDTHS.index(FIRST_WIDTH)
+        best = first = self._step(estimate, self._bumps(estimate.paths, FIRST_WIDTH))
+        for widths in (WIDTHS[place + 1 :], WIDTHS[:place][::-1]):
+            for width in widths if best is first else ():
+                step = self._step(estimate, self._bumps(estimate.paths, width))
+                if not step.evidence > best.evidence:
+                    break
+                best = step
+        return self._moved(estimate, best)
+
+    def _step(self, estimate: _Estimate, bumps: Bumps) -> _Step:
+        size, paths = self.size, estimate.paths
+        misses = (self.values - paths[:, :size]) / estimate.noise
+        trust = (ROBUST / (misses * self.weights.sqrt()).abs()).clamp(max=1)
+        roots = (trust * self.weights.sqrt() / estimate.noise)[self.rows] * self.present[..., None]
+        design = self._sensitivities(estimate, bumps)
+        design[..., -1] += (misses * estimate.noise)[self.rows]
+        design = design.mul_(roots[..., None]).flatten(1, 2)
+        starts, rest = design[..., :size], design[..., size:]
+        factor = torch.linalg.cholesky_ex(starts.mT @ starts + torch.eye(size))[0]
+        absorbed = torch.linalg.solve_triangular(factor, starts.mT @ rest, upper=False)
+        rest, flat = rest.flatten(0, 1), absorbed.flatten(0, 1)
+        gram = _gram(rest) - flat.T @ flat
+        ridges = estimate.ridges
+        for _ in range(1 if bumps is estimate.bumps else 5):
+            weights, ridges, evidence = _ridge(gram[:-1, :-1], gram[:-1, -1], ridges)
+        left = absorbed[..., -1] - absorbed[..., :-1] @ weights.T.flatten()
+        shifts = torch.linalg.solve_triangular(factor.mT, left[..., None], upper=True)[..., 0]
+        return _Step(bumps, weights, ridges, shifts, evidence)
+
+    def _sensitivities(self, estimate: _Estimate, bumps: Bumps) -> Tensor:
+        """How each node moves with its piece's first state, each weight and the present law.
+
+        The result is (pieces, nodes, fitted, those columns), by the trapezoid rule.
+        """
+        size, law = self.size, estimate.law
+        slopes = law.slopes(estimate.paths)[self.rows]
+        flows = torch.matrix_exp(self.gaps[..., None] * (slopes[:, 1:] + slopes[:, :-1]) / 2)
+        features, values = bumps(estimate.paths)[self.rows], law(estimate.paths)[self.rows]
+        table = values.new_zeros(*self.rows.shape, size, size + size * features.shape[-1] + 1)
+
+        def push(columns: Tensor, node: int, gaps: Tensor) -> Tensor:
+            own = columns[..., size:-1].unflatten(-1, (size, -1)).diagonal(dim1=1, dim2=2)
+            own += (gaps / 2 * features[:, node])[..., None]
+            columns[..., -1] += gaps / 2 * values[:, node, :size]
+            return columns
+
+        table[:, 0, :, :size] = torch.eye(size)
+        for node, gaps in enumerate(self.gaps.unbind(1)):
+            carried = flows[:, node] @ push(table[:, node].clone(), node, gaps)
+            table[:, node + 1] = push(carried, node + 1, gaps)
+        return table
+
+
+def _gram(rows: Tensor) -> Tensor:
+    """rowsᵀ rows. NumPy sees the symmetry, and does half the work."""
+    array = rows.contiguous().numpy()
+    return torch.from_numpy(array.T @ array)
+
+
+def _ridge(gram: Tensor, moments: Tensor, ridges: Tensor) -> tuple[Tensor, Tensor, float]:
+    """The weights at these ridges, MacKay's next ridges, and the log evidence up to a constant."""
+    count = len(moments) // len(ridges)
+    penalties = ridges.repeat_interleave(count)
+    factor, failed = torch.linalg.cholesky_ex(gram + penalties.diag())
+    if failed or not gram.isfinite().all():
+        return moments.new_zeros(count, len(ridges)), 100 * ridges, -math.inf
+    covariance = torch.cholesky_inverse(factor)
+    flat = covariance @ moments
+    evidence = (flat @ moments + penalties.log().sum()) / 2 - factor.diagonal().log().sum()
+    weights = flat.reshape(len(ridges), count).T
+    determined = (1 - penalties * covariance.diagonal()).reshape(len(ridges), count).sum(1)
+    return weights, determined.clamp(min=1) / weights.square().sum(0), float(evidence)
