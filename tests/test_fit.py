@@ -58,10 +58,21 @@ def test_clean_recordings_give_the_torus_itself():
         ((400 * ((0.3 * T).cos() - 1)).exp() * 5, [0.3]),
         ((1.1 * T).cos() + 0.7 * (1.17 * T).cos(), [1.1, 1.17]),
         ((1.1 * T).cos() + 0.5 * (2.25 * T).cos(), [1.1, 2.25]),
+        ((1.1 * T).cos() + 0.7 * (1.7603 * T).cos(), [1.1, 1.7603]),
         (T.cos() + (1.77 * T).cos() + 0.4 * (2.77 * T).cos(), [1, 1.77]),
         ((30 * T).cos(), [30]),
     ],
-    ids=["third", "no fundamental", "pulse", "spike", "beat", "near 1:2", "sum", "near Nyquist"],
+    ids=[
+        "third",
+        "no fundamental",
+        "pulse",
+        "spike",
+        "beat",
+        "near 1:2",
+        "near 5:8",
+        "sum",
+        "near Nyquist",
+    ],
 )
 def test_base_frequencies_of_one_channel(signal, frequencies):
     assert_finds(fit_torus(T, noisy(signal)), frequencies, 2e-4)

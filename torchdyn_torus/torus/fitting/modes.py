@@ -5,6 +5,7 @@ from dataclasses import replace
 import torch
 from scipy import stats
 from torch import Tensor
+from torch.nn.functional import softplus
 
 from .. import fourier
 from .refine import LinearFit, basis_slices, normal_equations
@@ -12,6 +13,8 @@ from .samples import Model, Samples
 
 # A mode is kept when noise alone would give its amplitude less often than this.
 LEVEL = 3e-3
+# The χ² that noise alone gives a mode on average: one for its cosine and one for its sine.
+NOISE_SCORE = 2
 # Rounds of adding modes, each of which can double them.
 ROUNDS = 24
 # A fit stops here: time grows with the square of the number of modes.
@@ -52,12 +55,25 @@ def pruned(fit: LinearFit, samples: Samples) -> Model:
 def shrunk(fit: LinearFit) -> Model:
     """The model with each channel's share of a mode scaled by its signal-to-noise ratio."""
     scores = _wald(fit)
-    # Noise alone gives a score of 2 on average.
-    gains = (1 - 2 / scores).clamp(min=0).nan_to_num(0)
+    gains = (1 - NOISE_SCORE / scores).clamp(min=0).nan_to_num(0)
     alive = scores.amax(0) > stats.chi2.isf(LEVEL / len(scores), 2)
     coefficients = fit.model.coefficients.clone()
     fourier.pairs(coefficients).mul_((gains * alive)[:, None])
     return replace(fit.model, coefficients=coefficients)
+
+
+def omitted_variance(model: Model, samples: Samples) -> Tensor:
+    """The variance of the modes that are too faint to keep, for each channel.
+
+    None of them stands out alone, but together they leave the residual more power than noise has.
+    """
+    moments = _moments(model, _neighbours(model.wavevectors), samples)[0]
+    totals = samples.weights.sum(0).clamp(min=1)
+    scores = 2 * moments.square().sum(1) / totals
+    # The sum scatters with the root of its length, so a low one does not prove that none is left.
+    scatter = max(1, len(scores)) ** 0.5
+    excess = scatter * softplus((scores - NOISE_SCORE).sum(0) / scatter)
+    return excess * model.noise**2 / totals
 
 
 def _neighbours(wavevectors: Tensor) -> Tensor:

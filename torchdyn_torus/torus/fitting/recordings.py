@@ -43,9 +43,9 @@ class Layout:
             )
         return times
 
-    def join(self, states: list[Tensor]) -> Tensor | list[Tensor]:
-        """States (time, state) of each recording, laid out like `x`."""
-        states = [state[:, 0] for state in states] if self.scalar else states
+    def join(self, rows: Tensor, lengths: list[int]) -> Tensor | list[Tensor]:
+        """The states (samples, state) of recordings of these lengths, laid out like `x`."""
+        states = list((rows[:, 0] if self.scalar else rows).split(lengths))
         if self.listed or len({len(state) for state in states}) > 1:
             return states
         return torch.stack(states) if self.batched else states[0]

@@ -10,7 +10,6 @@ from dataclasses import dataclass, replace
 
 import torch
 from einops import einsum, rearrange
-from scipy import stats
 from torch import Tensor
 
 from .. import fourier
@@ -23,8 +22,6 @@ RIDGE = 1e-10
 STEPS = 4
 # Refinement ends when a step gains less than this much χ², a fraction of a standard error.
 CONVERGED = 0.05
-# Residuals count as correlated once independent ones would scatter so much this rarely.
-CORRELATION_LEVEL = 0.01
 
 
 def basis_slices(model: Model, samples: Samples) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
@@ -106,7 +103,7 @@ def refine(model: Model, samples: Samples, *, fixed: bool, steps: int) -> Linear
     fit = with_noise(fit_coefficients(model, samples), samples)
     damping = 1e-5
     for _ in range(steps):
-        system = _Linearisation.at(fit, samples)
+        system = Linearisation.at(fit, samples)
         while damping < 1e3:
             frequencies, phases, promised = system.step(damping, fixed)
             if promised < CONVERGED:
@@ -129,37 +126,8 @@ def refine(model: Model, samples: Samples, *, fixed: bool, steps: int) -> Linear
     return fit
 
 
-def frequency_errors(fit: LinearFit, samples: Samples) -> Tensor:
-    """Standard errors of ω, with the phases and coefficients profiled out.
-
-    They are those of independent noise, unless the blocks of samples disagree about ω by more
-    than that noise explains. Then they come from the disagreement (the sandwich estimator).
-    """
-    model = fit.model
-    follow = _Linearisation.at(fit, samples).eliminate_phases(RIDGE)[0][..., :-1]
-    tangents = model.tangents(model.angles(samples))
-    effects = tangents * samples.times[:, None, None] - tangents @ follow[samples.owners]
-    unabsorbed = []
-    for effect in effects.unbind(-1):
-        signal = replace(samples, values=effect)
-        unabsorbed.append(fit_coefficients(model, signal).model.residuals(signal))
-    design = torch.stack(unabsorbed, -1)
-    weighted = design * (samples.weights / model.noise**2)[..., None]
-    covariance = torch.linalg.pinv(einsum(weighted, design, "s c i, s c j -> i j"), hermitian=True)
-
-    pulls = einsum(weighted, model.residuals(samples), "s c i, s c -> s i") @ covariance
-    shares = (design @ covariance * (weighted @ covariance)).sum(1)
-    both = pulls.new_zeros(int(samples.blocks[-1]) + 1, 2, model.dim)
-    pulls, shares = both.index_add_(0, samples.blocks, torch.stack([pulls, shares], 1)).unbind(1)
-    # Blocks far from the middle of a recording weigh most, so fewer of them really count.
-    freedom = (shares.sum(0) ** 2 / shares.square().sum(0) - 1).clamp(min=1)
-    independent, scattered = covariance.diagonal(), pulls.square().sum(0) * (1 + 1 / freedom)
-    limit = torch.as_tensor(stats.chi2.isf(CORRELATION_LEVEL, freedom.numpy())) / freedom
-    return scattered.where(scattered > limit * independent, independent).sqrt()
-
-
 @dataclass(frozen=True)
-class _Linearisation:
+class Linearisation:
     """The Gauss–Newton system, in each recording's phases followed by its own copy of ω.
 
     Attributes:
@@ -174,7 +142,7 @@ class _Linearisation:
     absorbed: Tensor
 
     @classmethod
-    def at(cls, fit: LinearFit, samples: Samples) -> "_Linearisation":
+    def at(cls, fit: LinearFit, samples: Samples) -> "Linearisation":
         model = fit.model
         (size, channels), dim = model.coefficients.shape, model.dim
         slopes = fourier.gradient(model.coefficients, model.wavevectors) / model.noise[:, None]
@@ -194,6 +162,14 @@ class _Linearisation:
         absorbed = rearrange(whiten(fit.factor, cross), "c basis (r j) -> r j (c basis)", j=2 * dim)
         return cls(curvature, slope, absorbed)
 
+    def phase_roots(self, damping: float) -> Tensor:
+        """For each recording, R such that RᵀR inverts the curvature of its phases alone."""
+        dim = self.slope.shape[1] // 2
+        blocks = self.curvature[:, :dim, :dim]
+        diagonal = blocks.diagonal(dim1=1, dim2=2)
+        ridge = damping * diagonal + RIDGE * (1 + diagonal.mean(0))
+        return torch.linalg.inv(torch.linalg.cholesky(blocks + ridge.diag_embed()))
+
     def eliminate_phases(self, damping: float) -> tuple[Tensor, Tensor]:
         """Solve the phases' equations for each frequency's column and for the slope.
 
@@ -205,10 +181,7 @@ class _Linearisation:
         coupling = self.curvature[:, :dim, dim:] - local @ shared.T
         sides = torch.cat([coupling, self.slope[:, :dim, None]], -1)
 
-        blocks = self.curvature[:, :dim, :dim]
-        diagonal = blocks.diagonal(dim1=1, dim2=2)
-        ridge = damping * diagonal + RIDGE * (1 + diagonal.mean(0))
-        root = torch.linalg.inv(torch.linalg.cholesky(blocks + ridge.diag_embed()))
+        root = self.phase_roots(damping)
         solved = _solve_deflated((root @ local).flatten(0, 1), (root @ sides).flatten(0, 1))
         solved = root.mT @ solved.unflatten(0, (-1, dim))
 

@@ -140,15 +140,21 @@ class Model:
         """θ at each sample, (samples, dim)."""
         return self.phases[samples.owners] + samples.times[:, None] * self.frequencies
 
-    def at(self, theta: Tensor) -> Tensor:
-        """K(θ) for θ of shape (points, dim)."""
-        parts = theta.split(max(1, CHUNK // len(self.coefficients)))
-        return torch.cat([fourier.basis(p, self.wavevectors) @ self.coefficients for p in parts])
+    @property
+    def power(self) -> Tensor:
+        """Each channel's variance over the torus."""
+        return self.coefficients[1:].square().sum(0) / 2
+
+    def at(self, theta: Tensor, coefficients: Tensor | None = None) -> Tensor:
+        """K(θ) for θ of shape (points, dim), or another series (basis, ...) of the same modes."""
+        series = self.coefficients if coefficients is None else coefficients
+        parts = theta.split(max(1, CHUNK // len(series)))
+        values = [fourier.basis(part, self.wavevectors) @ series.flatten(1) for part in parts]
+        return torch.cat(values).unflatten(1, series.shape[1:])
 
     def tangents(self, theta: Tensor) -> Tensor:
         """DK(θ), (points, state, dim)."""
-        slopes = fourier.gradient(self.coefficients, self.wavevectors).flatten(1)
-        return replace(self, coefficients=slopes).at(theta).unflatten(1, (-1, self.dim))
+        return self.at(theta, fourier.gradient(self.coefficients, self.wavevectors))
 
     def residuals(self, samples: Samples) -> Tensor:
         """x − K(θ), and 0 where x is missing."""
@@ -156,7 +162,7 @@ class Model:
 
     def size(self, squares: Tensor) -> float:
         """Per-channel mean squares as one share of the spread of the channels that oscillate."""
-        power = self.coefficients[1:].square().sum(0) / 2
+        power = self.power
         moving = power > MOVING * self.noise**2
         moving = moving if moving.any() else ~moving
         return float((squares[moving].sum() / (power + self.noise**2)[moving].sum()).sqrt())

@@ -15,6 +15,7 @@ from .locate import relocate
 from .outliers import inliers
 from .refine import STEPS, LinearFit, fit_coefficients, refine
 from .samples import Model, Samples
+from .uncertainty import Uncertainty
 
 # The search runs on this much of the data. The final refinement uses all of it.
 MAX_RECORDINGS = 256
@@ -33,6 +34,10 @@ PROGRESS = 0.01
 UNEXPLAINED = 0.3
 # The mean of e^{ik·θ} over the recordings, from which k·θ counts as the same in all of them.
 LOCKED = 0.7
+# Nor are the angles locked if k·ω is this many standard errors from zero.
+SLIP = 3.5
+# The order |k| up to which two bare tones are taken for a cycle without its fundamental: 2:3.
+SIMPLE_RATIO = 5
 # Two tones in shared channels count as two if they drift this many radians apart in a recording.
 SLOWEST_BEAT = 1.0
 
@@ -208,8 +213,25 @@ class Search:
             if agreement > LOCKED:
                 smaller = fit_coefficients(lattice.locked(model, relation), self.train).model
                 reduced = self._grow(smaller)
-                return candidate if self.beats(candidate, reduced) else reduced
+                apart = self.beats(candidate, reduced) or self._slips(candidate, reduced, relation)
+                return candidate if apart else reduced
         return candidate
+
+    def _slips(self, free: Candidate, locked: Candidate, relation: Tensor) -> bool:
+        """Whether k·ω is more likely small than zero, where no other recordings can tell."""
+        if self.holdout.short:
+            return False
+        # Two tones are often near some ratio such as 5:8. A cycle would have other harmonics too.
+        orders = relation[relation != 0].abs()
+        bare = len(locked.model.wavevectors) <= free.model.dim + 1
+        if bare and orders.min() > 1 and orders.sum() > SIMPLE_RATIO:
+            return True
+        if free.forecast.gain_over(locked.forecast, self.holdout.blocks)[0] <= 0:
+            return False
+        train = self.train[inliers(free.model, self.train)]
+        fit = self._refine(free.model, train, STEPS)
+        error = (relation * Uncertainty(fit, train, False).frequency_errors).norm()
+        return bool((relation.double() @ fit.model.frequencies).abs() > SLIP * error)
 
     def is_family(self, model: Model) -> bool:
         """Whether an angle merely stands in for the amplitude of another.

@@ -129,7 +129,7 @@ def _objection(search: Search, candidate: Candidate, evidence: Evidence) -> str 
             f"the best torus fits the data to {residual:.2g} of its spread, but forecasts held-out "
             f"data only to {error:.2g}. Its frequency or amplitude does not stay constant."
         )
-    explained = float(model.coefficients[1:].square().sum() / 2)
+    explained = float(model.power.sum())
     if _smooth_variance(errors, search.holdout.targets) > explained:
         return (
             "the best torus explains less of the held-out motion than it leaves. Remove any trend "
