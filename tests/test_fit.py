@@ -214,6 +214,22 @@ def test_units_origins_and_order_do_not_matter(unit, origin, scales, order):
     assert_close(guess, base.predict(t)[order], atol=1e-3, rtol=0)
 
 
+@given(
+    unit=st.floats(1e-9, 1e6),
+    origin=st.floats(-1e5, 1e5),
+    rows=st.permutations(range(150)),
+    columns=st.permutations(range(3)),
+)
+def test_nor_does_the_order_of_samples_and_channels(unit, origin, rows, columns):
+    torch.manual_seed(0)
+    t = 60 * torch.rand(150).double()
+    x = noisy(torch.stack([t.cos(), (1.77 * t).sin(), t.sin() * (1.77 * t).cos()], 1))
+    base, moved = fit_torus(t, x), fit_torus(unit * (t[rows] + origin), x[rows][:, columns])
+    expected = [side[:, columns] for side in base.predict(t + 60, band=0.95)]
+    guess = moved.predict(unit * (t + 60 + origin), band=0.95)
+    assert_close(list(guess), expected, atol=1e-4, rtol=0)
+
+
 @pytest.mark.parametrize("name", NO_TORUS)
 @pytest.mark.parametrize(("count", "samples"), [(64, 21), (6, 300)])
 def test_systems_without_a_torus(name, count, samples):
@@ -226,10 +242,12 @@ def test_systems_without_a_torus(name, count, samples):
     [
         ((T + 0.001 * T * T).cos(), "drift in frequency"),
         ((-T / 300).exp() * T.cos(), "does not stay constant"),
-        (T / 50 + T.cos(), "trend"),
+        (T / 50 + T.cos(), "have a trend"),
+        (T / 500 + T.cos(), "have a trend"),
+        (torch.stack([T.cos(), T], 1), "have a trend"),
         ((T / 70).cos(), "longest period"),
     ],
-    ids=["chirp", "decay", "trend", "half a cycle"],
+    ids=["chirp", "decay", "trend", "weak trend", "a channel of time", "half a cycle"],
 )
 def test_signals_without_a_torus_get_the_reason(signal, message):
     with pytest.raises(NoTorusError, match=message):

@@ -1,6 +1,7 @@
 """`fit_torus`."""
 
 import math
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from ...errors import NoTorusError
 from ..series import MAX_DIM, Torus, as_frequencies
-from . import channels, modes, overlaps, verdict
+from . import aliases, channels, modes, overlaps, verdict
 from .finding import find
 from .recordings import Recording, read
 from .result import Errors, TorusFit
@@ -38,7 +39,8 @@ def fit_torus(
     are all taken.
 
     Args:
-        t: Times, in any unit: (time,), (batch, time), or a list that matches `x`.
+        t: Times, in any unit: (time,), (batch, time), or a list that matches `x`. Dates and
+            durations are counted in days.
         x: States: (time,), (time, state), (batch, time, state), or a list of recordings of
             different lengths. NaN means missing.
         dim: The number of frequencies, 1 to 3, if it is known.
@@ -65,7 +67,7 @@ def fit_torus(
     dim = dim if given is None else len(given)
     search, model, evidence = find(components, None if given is None else given * units.time, dim)
 
-    fit, kept = search.finish(model)
+    fit, kept, rivals = aliases.settled(search, model)
     errors = Uncertainty(fit, components[kept], given is not None).frequency_errors
     transient = verdict.transient(fit.model, components)
     fit, kept = channels.expand(fit, kept, samples)
@@ -75,9 +77,11 @@ def fit_torus(
     elapsed = start_times + shifts - units.origins[owners]
     phases = (model.phases[owners] + elapsed[:, None] * torus.frequencies) % math.tau
     outlying = (samples[kept].lengths < samples.lengths / 2)[owners] & (owners >= 0)
-    return TorusFit(
+    result = TorusFit(
         torus=torus,
         frequency_errors=errors / units.time,
+        aliases=tuple(rival / units.time for rival in rivals),
+        nyquist=aliases.nyquist(samples) / units.time,
         phases=phases.where(owners[:, None] >= 0, math.nan),
         start_times=start_times,
         kind=search.holdout.kind,
@@ -92,6 +96,13 @@ def fit_torus(
         layout=layout,
         errors=Errors(Uncertainty(fit, samples[kept], given is not None), units, owners, shifts),
     )
+    if result.aliases:
+        warnings.warn(
+            f"The sampling leaves a frequency ambiguous, beyond its stated error.\n{result}"
+            "\nAdd samples in the gaps, or pass the frequencies if you know them.",
+            stacklevel=4,  # past torch's two decorators
+        )
+    return result
 
 
 def _check_enough(samples: Samples) -> None:

@@ -1,7 +1,7 @@
 """Proposes an angle from the spectrum. This suits recordings that hold several cycles."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import finufft
 import numpy as np
@@ -21,35 +21,59 @@ GRID_BUDGET = 2**18
 MAX_GRID = 2**22
 # A frequency at which the sampling's own spectrum returns to this height is a true alias.
 ALIAS = 0.99
+# Lower peaks, down to this height, may still be mistaken for the true one. So many are kept.
+ECHO = 0.7
+ECHOES = 4
 # Many channels are searched through this many principal components.
 COMPONENTS = 8
 
 
 @dataclass(frozen=True)
 class Band:
-    """The frequencies that are searched: multiples of `step`, `size` of them."""
+    """The frequencies that are searched: multiples of `step`, `size` of them.
+
+    `echoes` are the shifts of frequency that the sampling can hardly tell from none. The band is
+    `truncated` if the largest grid ends below the Nyquist frequency of the median spacing.
+    """
 
     step: float
     size: int
+    echoes: tuple[float, ...] = ()
+    truncated: bool = False
 
     @classmethod
-    def of(cls, samples: Samples) -> "Band":
-        """As far as the sampling can tell frequencies apart."""
+    def of(cls, samples: Samples, signal: Tensor) -> "Band":
+        """As far as the sampling can tell the frequencies of this signal apart."""
         step = math.pi / (OVERSAMPLING * float(samples.times.abs().max()))
         nyquist = math.pi / float(samples.gaps.median()) / step
+        affordable = GRID_BUDGET / (nyquist * int((samples.lengths > 0).sum()))
         # Twice the band, since an alias at ω folds the spectrum about ω/2. Even sampling ends
         # the search in the first, short scan.
-        affordable = GRID_BUDGET / (nyquist * int((samples.lengths > 0).sum()))
         for reach in (1.01, min(max(affordable, 2), BEYOND_NYQUIST)):
             wide = cls(step, 2 * min(MAX_GRID, int(reach * nyquist) + OVERSAMPLING))
-            window = wide.power(torch.ones(len(samples), 1, dtype=torch.float64), samples)
-            window = (window / window[0]).sqrt()
-            # The grid can miss the top of a peak by a few percent.
-            for peak in find_peaks(window.numpy(), height=0.9 * ALIAS)[0]:
-                below, top, above = window[peak - 1 : peak + 2].log().tolist()
-                if top - (above - below) ** 2 / (8 * (above + below - 2 * top)) > math.log(ALIAS):
-                    return cls(step, int(peak) // 2 + 1)
-        return cls(step, wide.size // 2)
+            places, heights = wide._window_peaks(samples)
+            # Heights are rough, so among like ones the least shifts come first.
+            highest = np.argsort(-heights.round(1), kind="stable")[:ECHOES]
+            echoes = step * np.union1d(places[:1], places[highest])
+            band = cls(step, wide.size // 2, tuple(echoes.tolist()), nyquist > MAX_GRID)
+            folds = (places[heights > ALIAS] // 2 + 1).astype(int)
+            if len(folds) and folds[0] < nyquist * ALIAS:
+                # Samples in bursts echo at low frequencies, yet resolve what moves within a burst.
+                power = band.power(signal, samples)
+                if power[: folds[0]].max() < ECHO * power.max():
+                    folds = folds[folds >= nyquist * ALIAS]
+            if len(folds):
+                return replace(band, size=int(folds[0]))
+        return band
+
+    def _window_peaks(self, samples: Samples) -> tuple[np.ndarray, np.ndarray]:
+        """The places and heights of the high peaks in the sampling's own spectrum."""
+        window = self.power(torch.ones(len(samples), 1, dtype=torch.float64), samples).numpy()
+        peaks = find_peaks(window, height=ECHO**2 * window[0])[0]
+        # The grid can miss the top of a peak by a few percent.
+        below, top, above = (np.log(window[peaks + side] / window[0]) / 2 for side in (-1, 0, 1))
+        offsets = (below - above) / (2 * (above + below - 2 * top))
+        return peaks + offsets, np.exp(top + offsets * (above - below) / 4)
 
     def power(self, signal: Tensor, samples: Samples) -> Tensor:
         """|Σ x e^{−iωt}|² over each recording's length, summed over recordings and channels."""

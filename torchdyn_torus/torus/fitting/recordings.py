@@ -7,6 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .clock import Clock
+
 # Times are refused when their rounding error passes this share of their spacing.
 COARSEST_ROUNDING = 0.05
 
@@ -28,13 +30,14 @@ class Layout:
     listed: bool
     batched: bool
     scalar: bool
+    clock: Clock
 
     def split_times(self, t: Any) -> list[Tensor]:
         """One vector of times for each recording."""
         if _is_list_of_arrays(t):
-            times = [_as_times(row) for row in t]
+            times = [_as_times(self.clock.numbers(row)) for row in t]
         else:
-            whole = _as_times(t)
+            whole = _as_times(self.clock.numbers(t))
             times = list(whole) if whole.ndim > 1 else [whole.reshape(-1)] * self.count
         if len(times) != self.count or any(row.ndim != 1 for row in times):
             raise ValueError(
@@ -68,7 +71,8 @@ def read(t: Any, x: Any, sigma: Any = None) -> tuple[list[Recording], Layout]:
     if len({part.shape[1:] for part in states}) > 1:
         raise ValueError("The recordings in x differ in channels. Fill missing ones with NaN.")
     batched = whole is not None and whole.ndim == 3
-    layout = Layout(len(states), listed, batched, states[0].ndim == 1)
+    clock = Clock.of(list(t) if _is_list_of_arrays(t) else [t])
+    layout = Layout(len(states), listed, batched, states[0].ndim == 1, clock)
     times = layout.split_times(t)
     recordings = []
     for when, state, error in zip(times, states, _errors(sigma, states, whole), strict=True):
@@ -91,12 +95,17 @@ def _as_tensor(value: Any, name: str) -> Tensor:
         if not value.is_complex():
             return value.detach().cpu().double()
     else:
+        # pandas' nullable columns would otherwise come out as objects.
+        columns = getattr(value, "dtypes", None)
+        columns = [] if columns is None else list(columns) if np.iterable(columns) else [columns]
+        if columns and all(column.kind in "biuf" for column in columns):
+            value = value.to_numpy(np.float64, na_value=np.nan)
         array = np.ma.asarray(value)
         if array.dtype.kind in "biuf":
             return torch.from_numpy(np.ma.filled(array.astype(np.float64, order="C"), np.nan))
     raise ValueError(
-        f"{name} must hold real numbers. Give dates and durations as numbers in a unit of your "
-        "choice, complex values as two channels, and missing values as NaN."
+        f"{name} must hold real numbers, or for t dates or durations. Parse text first (as with "
+        "pandas.to_datetime), give complex values as two channels, and missing values as NaN."
     )
 
 

@@ -53,8 +53,11 @@ class TorusFit:
     Attributes:
         torus: The torus, in the data's own units.
         frequency_errors: One standard error of each frequency. Zero where they were given.
+        aliases: Other frequencies that the sampling makes fit about as well. Usually none.
+        nyquist: Where the times lie on a grid, any motion faster than this would show as a slower
+            one. Otherwise infinity.
         phases: Each recording's phases at its first time, (recordings, dim).
-        start_times: Those first times, (recordings,).
+        start_times: Those first times, (recordings,). Dates are in days since `time_origin`.
         kind: "short" if whole recordings were held out and forecast from single states (or from
             their halves, if the channels show only part of the state), and "long" if their ends
             were held out.
@@ -73,6 +76,8 @@ class TorusFit:
 
     torus: Torus
     frequency_errors: Tensor
+    aliases: tuple[float, ...]
+    nyquist: float
     phases: Tensor
     start_times: Tensor
     kind: str
@@ -92,6 +97,16 @@ class TorusFit:
         """One standard error of each period."""
         return self.torus.periods * self.frequency_errors / self.torus.frequencies
 
+    @property
+    def time_unit(self) -> str | None:
+        """ "day" if the times were dates or durations, and None if they were numbers."""
+        return self.layout.clock.unit
+
+    @property
+    def time_origin(self) -> Any:
+        """The `pandas.Timestamp` that days are counted from, if the times were dates."""
+        return self.layout.clock.origin
+
     @overload
     def predict(self, t: Any) -> States: ...
     @overload
@@ -101,7 +116,8 @@ class TorusFit:
         """The recordings at the times `t`, on their own clocks, in float64 and laid out like `x`.
 
         Args:
-            t: (time,) for all recordings, (batch, time), or a list with times for each.
+            t: (time,) for all recordings, (batch, time), or a list with times for each. They
+                are of the kind that was fitted, or numbers in its unit.
             band: A probability such as 0.95. The result is then `(mean, lower, upper)`, with
                 limits that hold the noiseless signal that often. They come from the errors of
                 the frequencies, the phases and the modes.
@@ -128,10 +144,19 @@ class TorusFit:
             f"{len(torus.wavevectors)} modes up to {torus.modes}"
         ]
         rows = (torus.frequencies, self.frequency_errors, torus.periods, self.period_errors)
+        unit = self.time_unit
+        per, units = (f" radians per {unit}", f" {unit}s") if unit else ("", "")
         for frequency, error, period, period_error in torch.stack(rows, 1).tolist():
             lines.append(
-                f"  frequency {with_error(frequency, error)}, "
-                f"period {with_error(period, period_error)}"
+                f"  frequency {with_error(frequency, error)}{per}, "
+                f"period {with_error(period, period_error)}{units}"
+            )
+        if self.aliases:
+            others = ", ".join(f"{alias:.7g}" for alias in self.aliases)
+            lines.append(f"  ambiguous: aliases at {others} fit about as well")
+        if self.nyquist < math.inf:
+            lines.append(
+                f"  evenly spaced times: frequencies are taken to be under {self.nyquist:.4g}"
             )
         lines.append(
             f"  residual {self.residual:.2g} and held-out forecast error "

@@ -71,9 +71,10 @@ class Search:
     @classmethod
     def over(cls, samples: Samples, frequencies: Tensor | None) -> "Search":
         few = samples[samples.owners % -(-samples.count // MAX_RECORDINGS) == 0]
-        band = periodogram.Band.of(few)
-        power = band.power(periodogram.prepared(few.values, few), few)
-        return cls(samples, frequencies, few, band, band.step * int(power.argmax()))
+        signal = periodogram.prepared(few.values, few)
+        band = periodogram.Band.of(few, signal)
+        strongest = band.step * int(band.power(signal, few).argmax())
+        return cls(samples, frequencies, few, band, strongest)
 
     @cached_property
     def holdout(self) -> Holdout:

@@ -44,6 +44,8 @@ MAX_DEPARTURE = {"short": 0.04, "long": 0.2}
 MAX_EXCESS = 1.2
 EXCESS_CONFIDENCE = 3.5
 NEGLIGIBLE = 0.005
+# A refusal is put down to a trend when a line explains this share of what is left.
+TREND = 0.4
 # Recordings hold transients when chance would make so many of them start worse this rarely.
 TRANSIENT_LEVEL = 1e-3
 
@@ -76,6 +78,16 @@ def judge(search: Search, candidate: Candidate, dim: int | None) -> Evidence:
         reason = f"only {model.dim} of the {dim} frequencies show. Leave dim out."
     if reason is None:
         return evidence
+    if not short and _trend_share(model, search.few) > TREND:
+        reason = (
+            "they have a trend, or a motion too slow to complete a cycle in them. Subtract the "
+            "trend, or record for longer than the longest period."
+        )
+    if search.band.truncated:
+        reason += (
+            " The times span millions of their spacings, so only slow motion was searched for. "
+            "Check for a stray time, or split the data into recordings at its long gaps."
+        )
     if search.partial and not embedded and search.samples.values.any(0).sum() <= 2 * MAX_DIM:
         reason += (
             " If the system has more variables than x has channels, record for longer or add "
@@ -197,6 +209,16 @@ def transient(model: Model, samples: Samples) -> float:
     excess = (early - late)[~late.isnan()]
     chance = stats.binom.sf(int((excess > 0).sum()) - 1, len(excess), 0.5)
     return math.sqrt(max(0.0, float(excess.median()))) if chance < TRANSIENT_LEVEL else 0.0
+
+
+def _trend_share(model: Model, samples: Samples) -> float:
+    """The greatest share of a channel, or of its residual, that a line through time explains."""
+    seen = (samples.weights > 0).expand_as(samples.values)
+    times = samples.times[:, None].where(seen, torch.nan)
+    signals = torch.stack([samples.values, model.residuals(samples)]).where(seen, torch.nan)
+    times, signals = (part - part.nanmean(-2, keepdim=True) for part in (times, signals))
+    shares = (times * signals).nansum(1) ** 2 / (times**2).nansum(0) / (signals**2).nansum(1)
+    return float(shares.nan_to_num(0).max())
 
 
 def _stands_out(search: Search, model: Model) -> bool:
