@@ -20,7 +20,7 @@ _MINUS_ONE = torch.tensor(-1.0, device="cpu")
 
 
 class Waves(NamedTuple):
-    """A layer's six parameters."""
+    """A layer's six parameters. It has no properties, since torch 2.8 cannot compile those."""
 
     amplitude_x: Tensor
     amplitude_t: Tensor
@@ -29,15 +29,12 @@ class Waves(NamedTuple):
     phase_x: Tensor
     phase_t: Tensor
 
-    @property
     def dense(self) -> bool:
         return self.wavenumber.ndim == 2
 
-    @property
     def amplitude(self) -> Tensor:
         return self.amplitude_x * self.amplitude_t
 
-    @property
     def timing(self) -> Tensor:
         """ω, θ_x and θ_t, which the clock multiplies.
 
@@ -47,8 +44,8 @@ class Waves(NamedTuple):
 
     def phase(self, states: Tensor, clock: Tensor, *, reuse: bool = False) -> Tensor:
         """φ = k s − ω Δt − θ. `reuse` saves a buffer, in a way that `vmap` cannot follow."""
-        angles = clock.T @ self.timing.neg_()
-        if self.dense:
+        angles = clock.T @ self.timing().neg_()
+        if self.dense():
             return angles + einsum(states, self.wavenumber, "p feature, wave feature -> p wave")
         return torch.addcmul(angles, states, self.wavenumber, out=angles if reuse else None)
 
@@ -68,7 +65,7 @@ def as_written(
     layer = Waves(*waves)
     angles = layer.phase(states, clock)
     cosine = angles.cos()
-    response = layer.amplitude * cosine
+    response = layer.amplitude() * cosine
     if not counted:
         return response, angles.new_zeros(1)
     counts = sums(cosine.detach(), angles.detach().sin(), clock.detach())
@@ -100,10 +97,10 @@ class Fused(torch.autograd.Function):
         ctx: Any, z: Tensor, clock: Tensor, tally: Tensor | None, counted: bool, *waves: Tensor
     ) -> tuple[Tensor, Tensor]:
         layer, states = Waves(*waves), z
-        if not layer.dense:
+        if not layer.dense():
             states = (z + z).sigmoid_()
             torch.add(_MINUS_ONE, states, alpha=2, out=states)
-        angles, amplitude = layer.phase(states, clock, reuse=True), layer.amplitude
+        angles, amplitude = layer.phase(states, clock, reuse=True), layer.amplitude()
         cosine, response = angles.cos(), torch.empty_like(angles)
         sine = angles.sin_()
         counts = sums(cosine, sine, clock, response) if counted else angles.new_zeros(1)
@@ -133,10 +130,10 @@ class Fused(torch.autograd.Function):
         torch.mul(upstream, sine, out=scratch)
         by_timing = (clock @ scratch).mul_(amplitude).unbind()
         if ctx.needs_input_grad[1]:
-            timing = layer.timing * amplitude
+            timing = layer.timing() * amplitude
             by_clock = timing @ scratch.T
         slope = -amplitude
-        if layer.dense:
+        if layer.dense():
             by_wavenumber = (scratch.T @ states) * slope[:, None]
             by_states = scratch @ (layer.wavenumber * slope[:, None])
         else:
@@ -154,7 +151,7 @@ def _by_autograd(
     """The gradients in a form that can be differentiated again, batched or run under autocast."""
 
     def respond(z: Tensor, clock: Tensor, waves: Waves) -> Tensor:
-        return as_written(z if waves.dense else z.tanh(), clock, None, False, *waves)[0]
+        return as_written(z if waves.dense() else z.tanh(), clock, None, False, *waves)[0]
 
     # Through `counts`, a later derivative comes back to `Fused` and so is tallied, once.
     upstream = upstream + 0 * counts.sum().nan_to_num(0, 0, 0)

@@ -10,6 +10,11 @@ def is_transformed() -> bool:
     return dual or torch._C._are_functorch_transforms_active()
 
 
+def is_exporting() -> bool:
+    """As `torch.compiler.is_exporting`, which in torch 2.8 is also true under `torch.compile`."""
+    return torch.compiler._is_exporting_flag
+
+
 def is_traced() -> bool:
     """Whether a transform or a compiler is at work. Then no branch may depend on values."""
     return torch.compiler.is_compiling() or is_transformed()

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from . import inputs, response
 from .tally import Tally
-from .tracing import is_transformed
+from .tracing import is_exporting, is_transformed
 
 RULES = ("add", "replace")
 # The parameters that the Laplacian correction reaches, in the order of `response.sums`.
@@ -106,8 +106,9 @@ class WFB(nn.Module):
         inputs.check_features(x, self.in_features)
         inputs.check_intervals(x, dt)
         inputs.check_mask(x, mask)
-        clock = dt.expand(x.shape[:-1]).reshape(1, -1)
-        clock = torch.constant_pad_nd(clock, (0, 0, 0, 2), 1)
+        intervals = dt.expand(x.shape[:-1]).flatten()
+        ones = torch.ones_like(intervals)
+        clock = torch.stack([intervals, ones, ones])
         if mask is not None:
             x, clock = x.where(mask[..., None], 0), clock.where(mask.reshape(-1), 0)
         mixed = torch.is_autocast_enabled(x.device.type)
@@ -138,7 +139,7 @@ class WFB(nn.Module):
         if waves.frequency.dtype != clock.dtype:
             waves = response.Waves(*(value.to(clock.dtype) for value in waves))
         compiling = torch.compiler.is_compiling()
-        plain = not torch.is_grad_enabled() or is_transformed() or torch.compiler.is_exporting()
+        plain = not torch.is_grad_enabled() or is_transformed() or is_exporting()
         counted = counted and not plain
         # An adjoint solver calls the layer during `backward`, and asks autograd for the
         # parameters' gradients alone. So there the sums cannot reach the tally's leaf.
