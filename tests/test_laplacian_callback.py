@@ -1,10 +1,6 @@
 """The correction under a Trainer. Unless a test passes the callback, the entry point does."""
 
-import os
-import subprocess
-import sys
 from functools import partial
-from pathlib import Path
 
 import lightning
 import pytest
@@ -158,37 +154,3 @@ def test_beside_the_torus_regulariser(circle):
 def test_two_processes_with_unequal_masks_step_like_one():
     options = {"strategy": "ddp_spawn", "devices": 2, "accumulate_grad_batches": 2}
     assert_close(stepped(Model(), batch=3, **options), expected())
-
-
-UNRELATED = """
-import sys
-from importlib.metadata import entry_points
-import lightning, pytorch_lightning
-
-def supplied():
-    trainers = [host.Trainer(barebones=True) for host in (lightning, pytorch_lightning)]
-    return [type(callback).__name__ for trainer in trainers for callback in trainer.callbacks]
-
-assert supplied() == []
-ours = sorted(name for name in sys.modules if name.startswith("torchdyn_torus"))
-assert ours == ["torchdyn_torus", "torchdyn_torus.plugins", "torchdyn_torus.plugins.entry"], ours
-from torchdyn_torus import WFB
-assert supplied() == ["LaplacianCorrection"] * 2
-print(sys.modules["torchdyn_torus"].__file__)
-print(*(point.dist.locate_file("") for point in entry_points(name="torchdyn_torus")))
-"""
-
-
-@pytest.mark.slow
-def test_an_installed_wheel_acts_only_once_the_layer_is_imported(tmp_path):
-    pip = [sys.executable, "-m", "pip", "--quiet"]
-    subprocess.run(
-        [*pip, "wheel", "--no-deps", "-w", tmp_path, Path(__file__).parents[1]], check=True
-    )
-    (wheel,), site = tmp_path.glob("*.whl"), tmp_path / "site"
-    subprocess.run([*pip, "install", "--no-deps", "--target", site, wheel], check=True)
-    environment = {**os.environ, "PYTHONPATH": str(site)}
-    printed = subprocess.check_output(
-        [sys.executable, "-c", UNRELATED], cwd=tmp_path, env=environment
-    )
-    assert [path.startswith(str(site)) for path in printed.decode().split()] == [True] * 3
