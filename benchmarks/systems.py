@@ -34,6 +34,12 @@ def van_der_pol(mu: float) -> Field:
     return field
 
 
+def coupled_van_der_pol(x: Tensor) -> Tensor:
+    positions, velocities = x[..., ::2], x[..., 1::2]
+    forces = (1 - positions**2) * velocities / 2 - x.new_tensor([1, 2.9422]) * positions
+    return torch.stack([velocities, forces + (positions.flip(-1) - positions) / 2], -1).flatten(-2)
+
+
 def warp(x: Tensor, sign: float = 1) -> Tensor:
     """Bends the last plane by the first. A sign of −1 undoes it."""
     bend = torch.stack([0.6 * (2 * x[..., 0]).sin(), 0.5 * (x[..., 0] * x[..., 1] * 3).tanh()], -1)
@@ -97,6 +103,7 @@ SYSTEMS = {
     "warped rotors": System(warped_rotors, (0,) * 4, (1.3, 2.1173)),
     "three rotors": System(rotors(1, 1.618, 2.414), (0,) * 6, (1, 1.618, 2.414)),
 }
+COUPLED = System(coupled_van_der_pol, (0.3,) * 4)
 NO_TORUS = {
     "chaos": System(rossler, (0.3, 0, 0), scatter=0.1),
     "family": System(duffing(0), (0, 0), settles=False),

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from lightning.pytorch.utilities import rank_zero_info
 from torch import nn
 
 from ..errors import ProjectionWarning, SolverWarning
@@ -19,6 +20,10 @@ from .solver import SolverWatch
 EVERY = 200
 EVERY_SHARE = 0.25
 METRICS = ("torus/residual", "torus/residual_before")
+HOLDING = (
+    "TorusRegularizer has projected the latent field onto a torus of the data, and holds that "
+    "field fixed. The encoder and the decoder train on."
+)
 
 
 def _nothing() -> None:
@@ -33,6 +38,7 @@ class Keeper:
     Attributes:
         aim: Gives what to project onto, or None for as long as there is nothing.
         training: Whether the run is between its first step and its end.
+        holding: Whether one projection serves for the rest of the run, as its live weights too.
     """
 
     def __init__(
@@ -42,7 +48,7 @@ class Keeper:
         self.shadow = Shadow(saved)
         self.aim: Callable[[], Projector | None] = _nothing
         self.projection: Projection | None = None
-        self.training = self._warned = False
+        self.training = self.holding = self._warned = False
         self._projected_at: int | None = None
 
     @property
@@ -84,6 +90,18 @@ class Keeper:
         self.refresh(trainer, host.is_last_step(trainer))
         return self.shadow.substitute(state, node)
 
+    def hold(self, trainer: host.Trainer) -> None:
+        """Project the live weights themselves, once. After a failure they train as they would."""
+        if self.holding or self.aim is _nothing:
+            return
+        self.refresh(trainer, True)
+        if self.shadow.projected is None:
+            self.aim = _nothing
+        else:
+            self.shadow.write(self.shadow.projected, self.node)
+            self.holding = True
+            rank_zero_info(HOLDING)
+
     def finish(self, trainer: host.Trainer, alone: bool = False) -> None:
         """Leave the last weights in the model, projected. If `alone`, ask no other process."""
         if not self.training:
@@ -102,7 +120,7 @@ class Keeper:
         shadow, step = self.shadow, trainer.global_step
         # The first process decides and projects: the others' buffers and rounding may differ.
         share = (lambda value: value) if alone else trainer.strategy.broadcast
-        if exact and share(shadow.holds(shadow.source)):
+        if self.holding or (exact and share(shadow.holds(shadow.source))):
             return
         last = self._projected_at
         due = last is None or step - last >= (self.every or max(EVERY, EVERY_SHARE * last))
@@ -129,11 +147,13 @@ class Keeper:
         return {
             "live": None if changed else shadow.hidden or shadow.read(),
             "projected_at": None if changed else self._projected_at,
-            "gaps": list(self.watch.gaps),
+            "spans": list(self.watch.spans),
+            "holding": self.holding,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.watch.gaps, self._projected_at = list(state["gaps"]), state["projected_at"]
+        self.watch.spans, self._projected_at = list(state["spans"]), state["projected_at"]
+        self.holding = state["holding"] and state["live"] is not None
         if state["live"] is not None:
             self.shadow.projected = None if self._projected_at is None else self.shadow.read()
             self.shadow.write(state["live"])

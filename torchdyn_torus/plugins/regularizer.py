@@ -3,34 +3,33 @@
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from itertools import chain
 from typing import Any
 
 from torch import Tensor, nn
 
-from ..errors import NoTorusError, NoTorusWarning
+from ..errors import NoTorusWarning
 from ..fields import Field
 from ..forcing import fundamental
 from ..stepping import check_stepping
 from ..torus.fitting.fit import TorusFit
-from ..torus.fitting.recordings import Recording, read
-from ..torus.identification import Findings, as_arguments, identify
+from ..torus.fitting.recordings import read
+from ..torus.identification import Findings, as_arguments
 from ..torus.projecting.attractor import Attractor
 from ..torus.projecting.projection import (
     MAX_STEPS,
     TOLERANCE,
     Options,
     Projection,
-    Projector,
     check_projectable,
 )
 from ..torus.series import Torus
 from . import host
+from .aim import Aim, pooled
 from .collection import Collection
 from .keeper import METRICS, Keeper
-from .loss_term import LossTerm
+from .latent import Latent
 from .shadow import Weights
-from .solver import SolverWatch, without_loss_column
+from .solver import SolverWatch
 
 # The version of `state_dict`'s format.
 FORMAT = 2
@@ -50,6 +49,9 @@ class TorusRegularizer(host.Callback):
         torus: A torus to use in place of `t` and `x`.
         select: For collecting, a function from a batch to `(t, x)`, or to `x` alone where the
             times are the NeuralODE's `t_span`. Common layouts need none.
+        encode: For a latent model, a differentiable map from recordings `(t, x)` to their first
+            latent states. `x` is then what the encoder reads. The field is projected once and
+            held fixed, and the encoder learns to reach its torus.
         field: The NeuralODE or vector field to constrain, or its name in your module. It is
             needed only if the module does not hold exactly one NeuralODE.
         forcing: The frequency with which the field depends on time, in radians per unit of time.
@@ -64,12 +66,6 @@ class TorusRegularizer(host.Callback):
         dim, frequencies, sigma, shared_clock: See `fit_torus`.
         rate, radius, step, solver, tolerance, max_steps: See `project`. The radius grows with the
             data's noise, and the steps are by default those that the NeuralODE trains with.
-
-    Attributes:
-        fit: The fit in use. It is None if the callback stood down, or if the torus was given or
-            comes from a law of the transients.
-        torus: The main torus in use, or None if the callback stood down or is still collecting.
-        tori: That torus and any further ones.
     """
 
     def __init__(
@@ -79,6 +75,7 @@ class TorusRegularizer(host.Callback):
         *,
         torus: Torus | None = None,
         select: Callable[[Any], Any] | None = None,
+        encode: Callable[[Any, Any], Any] | None = None,
         field: str | nn.Module | None = None,
         forcing: float | Sequence[float] | None = None,
         every: int | None = None,
@@ -102,31 +99,44 @@ class TorusRegularizer(host.Callback):
             )
         if loss is None and not project:
             raise ValueError("With project=False the callback needs a loss. Pass loss={} too.")
-        if loss is not None and forcing is not None:
-            raise ValueError("The collocation loss needs an autonomous field. Leave loss out.")
+        if encode is not None and x is None:
+            raise ValueError("encode needs the recordings: TorusRegularizer(t, x, encode=...).")
+        if sum(option is not None for option in (loss, forcing, encode)) > 1:
+            raise ValueError("loss, forcing and encode do not work together. Pass one of them.")
         host.check_every(every)
         check_stepping(step, solver)
-        self.choice, self.forcing = field, fundamental(forcing)
-        self.fit: TorusFit | None = None
-        self.torus: Torus | None = None
-        self.tori: list[Torus] = []
+        fitting = dict(dim=dim, frequencies=frequencies, sigma=sigma, shared_clock=shared_clock)  # noqa: C408
+        options = Options(rate, radius, tolerance, max_steps)
         self.keeper: Keeper | None = None
+        self._aim = aim = Aim(fitting, options, fundamental(forcing), loss)
+        self._choice, self._every, self._steps = field, every, (step, solver)
         self._data, self._select = None if x is None else (t, x), select
-        self._collects = x is None and torus is None
-        self._every, self._loss, self._projects, self._steps = every, loss, project, (step, solver)
-        self._fitting: dict[str, Any] = {"dim": dim, "frequencies": frequencies}
-        self._fitting["shared_clock"] = shared_clock
-        self._sigma, self._options = sigma, Options(rate, radius, tolerance, max_steps)
-        self._projector: Projector | None = None
-        self._term: LossTerm | None = None
-        self._reason: str | None = None
+        self._collects, self._projects = x is None and torus is None, project
+        self._latent = None if encode is None else Latent(encode, t, x, fitting)
         self._collection: Collection | None = None
         self._batch: Any = None
         self._resumed: dict[str, Any] = {}
         if torus is not None:
-            self._adopt(lambda: Findings([Attractor.of(torus, self.forcing)]))
+            aim.adopt(lambda: Findings([Attractor.of(torus, aim.forcing)]))
+        elif self._latent is not None:
+            aim.adopt(self._latent.observed)
         elif x is not None:
-            self._identify(t, x, sigma)
+            aim.identify(t, x, sigma)
+
+    @property
+    def fit(self) -> TorusFit | None:
+        """The fit in use. None after standing down, or where a given torus or a law serves."""
+        return self._aim.fit
+
+    @property
+    def torus(self) -> Torus | None:
+        """The main torus, in the field's own state. None if there is none, or none yet."""
+        return self.tori[0] if self.tori else None
+
+    @property
+    def tori(self) -> list[Torus]:
+        """The main torus, and one for each further attractor."""
+        return self._aim.tori
 
     @property
     def projection(self) -> Projection | None:
@@ -135,7 +145,7 @@ class TorusRegularizer(host.Callback):
 
     @property
     def state_key(self) -> str:
-        name = self.choice if isinstance(self.choice, str) else None
+        name = self._choice if isinstance(self._choice, str) else None
         key = self._generate_state_key(field=name)
         # Lightning refuses two callbacks with one key, before either can give way to the other.
         return f"{key} (supplied)" if self.supplied else key
@@ -156,20 +166,17 @@ class TorusRegularizer(host.Callback):
             return
         with self._refusing():
             host.check_unsharded(trainer)
-            if self._collects:
-                self._adopt(lambda: Findings([]))
-            elif self._data is not None and trainer.world_size > 1:
-                self._pool(trainer, read(*self._data, self._sigma)[0])
-            if self._reason is not None:
-                self._stand_down(self._reason)
+            self._take_data(trainer, pl_module)
+            if self._aim.reason is not None:
+                self._stand_down(self._aim.reason)
                 return
-            node = host.find_field(pl_module, self.choice)
+            node = host.find_field(pl_module, self._choice)
             if host.is_first_twin(trainer, self, TorusRegularizer, lambda twin: twin.acts_on(node)):
                 watch, saved = (
                     SolverWatch(node, *self._steps),
                     host.averaged(trainer, pl_module, node),
                 )
-                self.keeper = Keeper(watch, saved, self.forcing, self._every)
+                self.keeper = Keeper(watch, saved, self._aim.forcing, self._every)
                 self._arm(self.keeper)
                 host.filter_saved_weights(trainer, self._saved)
 
@@ -179,14 +186,13 @@ class TorusRegularizer(host.Callback):
         keeper.training, state = True, self._resumed
         if state:
             keeper.load_state_dict(state)
-        if self._collects and state.get("attractors"):
-            attractors = [Attractor.from_state_dict(one) for one in state["attractors"]]
-            self._adopt(lambda: Findings(attractors, None, state["held"]))
+        if state.get("attractors") and self._stores_attractors:
+            self._aim.load_state_dict(state)
             self._arm(keeper)
         elif self._collects:
-            self._collection = Collection(self._select, self._fitting["shared_clock"])
-        if self._term is not None and state.get("term"):
-            self._term.load_state_dict(state["term"], trainer.global_step)
+            self._collection = Collection(self._select, self._aim.fitting["shared_clock"])
+        if self._aim.term is not None and state.get("term"):
+            self._aim.term.load_state_dict(state["term"], trainer.global_step)
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, *_: Any) -> None:
         if self.keeper is not None:
@@ -196,8 +202,12 @@ class TorusRegularizer(host.Callback):
     def on_before_backward(self, trainer: host.Trainer, pl_module: nn.Module, loss: Tensor) -> None:
         if self.keeper is not None and self.keeper.watch.calls:
             self._note_batch()
-        if self.keeper is not None and self._term is not None:
-            self._term.add_gradient(trainer, self.keeper.node, loss)
+        if self.keeper is not None and self._aim.term is not None:
+            self._aim.term.add_gradient(trainer, self.keeper.node, loss)
+
+    def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Any) -> None:
+        if self._latent is not None and self.keeper is not None and self.keeper.holding:
+            self._latent.correct(trainer, self.keeper.watch, self.tori[0], optimizer)
 
     def on_train_batch_end(self, trainer: host.Trainer, *_: Any) -> None:
         self._note_batch()
@@ -207,8 +217,10 @@ class TorusRegularizer(host.Callback):
                 self._end_collection(trainer)
         if self.keeper is None:
             return
-        if self._term is not None:
-            self._term.step(trainer)
+        if self._latent is not None:
+            self.keeper.hold(trainer)
+        if self._aim.term is not None:
+            self._aim.term.step(trainer)
         if host.watchers(trainer, METRICS):
             self.keeper.refresh(trainer, host.is_last_step(trainer))
 
@@ -248,82 +260,66 @@ class TorusRegularizer(host.Callback):
         """What a resumed run needs to end as an unbroken one would."""
         if self.keeper is None:
             return {}
-        state: dict[str, Any] = {"format": FORMAT, "term": self._term and self._term.state_dict()}
-        if self._collects and self._projector is not None:
-            state["attractors"] = [one.state_dict() for one in self._projector.attractors]
-            state["held"] = self._projector.held
-        return state | self.keeper.state_dict()
+        term = self._aim.term
+        state = {"format": FORMAT, "term": term and term.state_dict(), **self.keeper.state_dict()}
+        return state | (self._aim.state_dict() if self._stores_attractors else {})
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if state_dict["format"] > FORMAT:
             raise ValueError("This checkpoint is from a later torchdyn-torus. Upgrade the package.")
         if state_dict["format"] == 1:
             step = state_dict["step"]
-            state_dict = state_dict | {"gaps": [] if step is None else [[step] * 3]}
+            state_dict = state_dict | {
+                "spans": [] if step is None else [[0, *[step] * 3]],
+                "holding": False,
+            }
         self._resumed = state_dict
 
-    def _identify(self, t: Any, x: Any, sigma: Any) -> None:
-        self._adopt(lambda: identify(t, x, self.forcing, self._fitting | {"sigma": sigma}))
+    @property
+    def _stores_attractors(self) -> bool:
+        """Whether they come from the run itself, so that a resumed one cannot find them again."""
+        return self._collects or self._latent is not None
 
-    def _adopt(self, find: Callable[[], Findings]) -> None:
-        """Take what `find` returns, or note its reason for finding nothing."""
-        try:
-            findings, self._reason = find(), None
-        except NoTorusError as error:
-            findings, self._reason = Findings([]), str(error)
-        self.fit, self.tori = findings.fit, [one.torus for one in findings.attractors]
-        self.torus = self._projector = self._term = None
-        if findings.attractors:
-            self.torus = self.tori[0]
-            self._projector = Projector(findings.attractors, self._options, findings.keep)
-            self._term = None if self._loss is None else LossTerm(self.torus, self._loss)
+    def _take_data(self, trainer: host.Trainer, model: nn.Module) -> None:
+        aim, latent = self._aim, self._latent
+        if self._collects:
+            aim.clear()
+        elif self._data is not None and trainer.world_size > 1:
+            own = read(*self._data, aim.fitting["sigma"])[0]
+            if (everyones := pooled(trainer, own)) is not own:
+                (latent or aim).identify(*as_arguments(everyones))
+        if latent is not None:
+            aim.adopt(lambda: latent.findings(model, host.find_field(model, self._choice)))
 
     def _arm(self, keeper: Keeper) -> None:
-        if self._projector is not None:
-            check_projectable(Field(keeper.node, self.forcing), self._projector.examples)
-            keeper.aim = self._aim
-
-    def _aim(self) -> Projector | None:
-        """What to project onto now. A loss that learns the torus has moved it since last time."""
-        projector = self._projector
-        if projector is not None and self._term is not None and self._term.learns_torus:
-            self.torus = self.tori[0] = self._term.loss.torus
-            main, *others = projector.attractors
-            moved = Attractor.of(self.torus, None, main.radius)
-            projector = Projector([moved, *others], self._options, projector.held)
-        return projector if self._projects else None
+        if self._aim.projector is not None:
+            check_projectable(Field(keeper.node, keeper.forcing), self._aim.projector.examples)
+            keeper.aim = self._aim.current if self._projects else keeper.aim
 
     def _note_batch(self) -> None:
-        if self.keeper is None:
+        if (keeper := self.keeper) is None:
             return
-        watch, batch, self._batch = self.keeper.watch, self._batch, None
-        watch.close()
-        if self._collection is not None and batch is not None:
-            calls = ((without_loss_column(watch.node, x), span) for x, span in watch.calls)
+        keeper.watch.close()
+        batch, self._batch = self._batch, None
+        if (collection := self._collection) is not None and batch is not None:
             with self._refusing():
-                first = not self._collection.recordings
-                self._collection.add(batch, next(calls, None))
+                first = not collection.recordings
+                collection.add(batch, keeper.watch.first_call)
                 if first:
-                    examples = self._collection.examples(self.forcing)
-                    check_projectable(Field(watch.node, self.forcing), examples)
+                    field = Field(keeper.node, keeper.forcing)
+                    check_projectable(field, collection.examples(keeper.forcing))
 
     def _end_collection(self, trainer: host.Trainer) -> None:
         assert self._collection is not None
         assert self.keeper is not None
-        recordings, self._collection = self._collection.recordings, None
+        t, x, _ = as_arguments(pooled(trainer, self._collection.recordings))
+        self._collection = None
         with self._refusing():
-            self._pool(trainer, recordings)
-            if self._reason is None:
+            self._aim.identify(t, x, self._aim.fitting["sigma"])
+            if self._aim.reason is None:
                 self._arm(self.keeper)
             else:
-                self._stand_down(self._reason)
-
-    def _pool(self, trainer: host.Trainer, recordings: list[Recording]) -> None:
-        """Identify the recordings of all processes, unless each was given the same."""
-        digest = sum(float(part.states.nansum()) for part in recordings)
-        if self._collects or len(set(host.gathered(trainer, digest))) > 1:
-            t, x, sigma = as_arguments(list(chain(*host.gathered(trainer, recordings))))
-            self._identify(t, x, self._sigma if self._collects else sigma)
+                self._stand_down(self._aim.reason)
 
     @contextmanager
     def _refusing(self) -> Iterator[None]:
@@ -336,8 +332,8 @@ class TorusRegularizer(host.Callback):
             self._stand_down(str(error))
 
     def _stand_down(self, reason: str) -> None:
-        self._adopt(lambda: Findings([]))
-        self._reason, self.keeper, self._collection = reason, None, None
+        self._aim.clear(reason)
+        self.keeper = self._collection = None
         message = f"TorusRegularizer stands down, and training is unchanged. {reason}"
         warnings.warn(message, NoTorusWarning, stacklevel=2)
 

@@ -28,26 +28,37 @@ class SolverWatch:
 
     Attributes:
         calls: Those of the latest batch that was watched.
-        gaps: The least, the mean and the greatest step of each batch that was watched.
+        spans: For each batch that was watched, its first time and then the least, the mean and the
+            greatest of its steps.
     """
 
     def __init__(self, node: nn.Module, step: float | None, solver: str | None) -> None:
         self.node, self.given = node, given_stepping(node, step, solver)
         self.calls: list[tuple[Tensor, Tensor]] = []
-        self.gaps: list[list[float]] = []
+        self.spans: list[list[float]] = []
         self._solver: Any = None
 
     @property
     def stepping(self) -> Stepping | None:
         """The steps that were given, or else those that were seen if they were even."""
         solver = solver_of(self.node)
-        if self.given is not None or solver is None or not self.gaps:
+        if self.given is not None or solver is None or not self.spans:
             return self.given
-        least, mean, greatest = zip(*self.gaps, strict=True)
+        _, least, mean, greatest = zip(*self.spans, strict=True)
         return Stepping(solver, mean[0]) if max(greatest) <= (1 + EVEN) * min(least) else None
 
+    @property
+    def start(self) -> float | None:
+        """The time at which solves begin, if that was the same in all batches."""
+        starts = {span[0] for span in self.spans}
+        return starts.pop() if len(starts) == 1 else None
+
+    @property
+    def first_call(self) -> tuple[Tensor, Tensor] | None:
+        return next(((without_loss_column(self.node, x), span) for x, span in self.calls), None)
+
     def open(self, anyway: bool = False) -> None:
-        if is_neural_ode(self.node) and (anyway or len(self.gaps) < WATCHED):
+        if is_neural_ode(self.node) and (anyway or len(self.spans) < WATCHED):
             # Every way into torchdyn's `odeint` passes here, and no hook sees them all.
             self.calls, self._solver = [], self.node.solver
             vars(self._solver)["sync_device_dtype"] = self._note
@@ -57,21 +68,23 @@ class SolverWatch:
             return
         vars(self._solver).pop("sync_device_dtype", None)
         self._solver = None
-        if self.calls and len(self.gaps) < WATCHED:
+        if self.calls and len(self.spans) < WATCHED:
             gaps = torch.cat([span.cpu().double().diff() for _, span in self.calls])
-            self.gaps.append([float(gaps.min()), float(gaps.mean()), float(gaps.max())])
+            self.spans.append(
+                [float(v) for v in (self.calls[0][1][0], gaps.min(), gaps.mean(), gaps.max())]
+            )
 
     def objection(self, torus: Torus, forcing: float | None) -> str | None:
         """Why the solver would lose phase on a field whose exact flow holds this torus, if so."""
         node: Any = self.node
-        if self.stepping is not None or not self.gaps:
+        if self.stepping is not None or not self.spans:
             return None
         if node.solver.stepping_class == "adaptive":
             slip = _slip(node, torus, forcing, math.inf)
             cause = f"at atol={node.atol:g} and rtol={node.rtol:g}, wherever t_span is coarse"
             remedy = "Forecast with tolerances near 1e-6, or with several times in each radian."
         else:
-            slip = _slip(node, torus, forcing, self.gaps[0][1])
+            slip = _slip(node, torus, forcing, self.spans[0][2])
             cause = "at the steps that it trains with, which could not be allowed for"
             remedy = (
                 'Forecast with finer steps, or train with even "euler", "midpoint" or "rk4" ones.'

@@ -1,0 +1,108 @@
+"""Trains a latent model against a fixed field: the encoder is pulled onto that field's torus."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ..errors import NoTorusError
+from ..fields import Field
+from ..torus import latent
+from ..torus.fitting.fit import fit_torus
+from ..torus.fitting.recordings import read
+from ..torus.identification import Findings
+from ..torus.projecting.attractor import Attractor
+from ..torus.series import Torus
+from ..torus.suitability import check_suitable
+from . import host
+from .solver import SolverWatch
+
+# The tube is wide, since an encoder's first states are rough for much of its training.
+RADIUS = 0.3
+
+
+class Latent:
+    """The fit of the observations, and the encoder's loss."""
+
+    def __init__(self, encode: latent.Encode, t: Any, y: Any, options: Mapping[str, Any]) -> None:
+        self.encode, self.options = encode, options
+        self.recordings, self.layout = read(t, y, options["sigma"])
+        if not (self.layout.listed or self.layout.batched):
+            raise ValueError(
+                "With encode, pass the recordings as the encoder reads them: shaped (batch, time, "
+                "channels), or as a list."
+            )
+        self.shared_times = np.ndim(t[0]) == 0
+        self.identify(t, y, options["sigma"])
+
+    def identify(self, t: Any, y: Any, sigma: Any) -> None:
+        self._outcome: latent.Simulator | NoTorusError
+        try:
+            fit = fit_torus(t, y, **{**self.options, "sigma": sigma})
+            check_suitable(fit)
+            self._outcome = latent.Simulator(fit, self.recordings, self.layout, self.shared_times)
+        except NoTorusError as error:
+            self._outcome = error
+
+    @property
+    def simulator(self) -> latent.Simulator:
+        if isinstance(self._outcome, NoTorusError):
+            raise self._outcome
+        return self._outcome
+
+    def observed(self) -> Findings:
+        """All that is known before the model is."""
+        return Findings([], self.simulator.fit)
+
+    def findings(self, model: nn.Module, node: nn.Module) -> Findings:
+        # The model is only looked at. cuDNN's recurrent layers have no gradient in that mode.
+        with Field(model).borrowed(), torch.backends.cudnn.flags(enabled=False):
+            torus = latent.prescribe(self.encode, _others(model, node), self.simulator, _like(node))
+        return Findings([Attractor.of(torus, None, RADIUS)], self.simulator.fit)
+
+    def correct(
+        self,
+        trainer: host.Trainer,
+        watch: SolverWatch,
+        torus: Torus,
+        optimizer: torch.optim.Optimizer,
+    ) -> None:
+        """Drop the field's gradients, and add the encoder's loss to those of the other weights.
+
+        Its gradient is given the size of the task's, so the scale of the user's loss has no effect.
+        """
+        for weight in Field(watch.node).weights.values():
+            weight.grad = None
+        stepped = [weight for group in optimizer.param_groups for weight in group["params"]]
+        weights = [weight for weight in stepped if weight.grad is not None]
+        seed = 1 + trainer.global_step * trainer.world_size + trainer.global_rank
+        like = _like(watch.node)
+        with torch.enable_grad():
+            loss = latent.encoder_loss(self.encode, self.simulator, like, torus, watch.start, seed)
+        if not weights or not loss.requires_grad:
+            return
+        found = torch.autograd.grad(loss, weights, allow_unused=True)
+        pairs = [(w.grad, g) for w, g in zip(weights, found, strict=True) if g is not None]
+        if pairs:
+            tasks, pulls = zip(*pairs, strict=True)
+            pull = trainer.strategy.reduce(_flat(pulls))
+            pull = (pull * _flat(tasks).norm() / pull.norm()).nan_to_num(0, 0, 0)
+            for task, part in zip(tasks, pull.split([task.numel() for task in tasks]), strict=True):
+                task += part.view(task.shape)
+
+
+def _like(node: nn.Module) -> Tensor:
+    return next(node.parameters())
+
+
+def _others(model: nn.Module, node: nn.Module) -> list[Tensor]:
+    own = set(map(id, Field(node).weights.values()))
+    return [
+        weight for weight in model.parameters() if weight.requires_grad and id(weight) not in own
+    ]
+
+
+def _flat(tensors: tuple[Tensor, ...]) -> Tensor:
+    return torch.cat([tensor.flatten() for tensor in tensors])
