@@ -21,6 +21,9 @@ from .solver import SolverWatch
 
 # The tube is wide, since an encoder's first states are rough for much of its training.
 RADIUS = 0.3
+# The gradient of the encoder's loss is made this many times as large as the task's. Simulated
+# recordings never run out, while the real ones can be learned by heart.
+PULL = 4.0
 
 
 class Latent:
@@ -71,7 +74,7 @@ class Latent:
     ) -> None:
         """Drop the field's gradients, and add the encoder's loss to those of the other weights.
 
-        Its gradient is given the size of the task's, so the scale of the user's loss has no effect.
+        Its gradient is sized by the task's, so the scale of the user's loss has no effect.
         """
         for weight in Field(watch.node).weights.values():
             weight.grad = None
@@ -88,7 +91,7 @@ class Latent:
         if pairs:
             tasks, pulls = zip(*pairs, strict=True)
             pull = trainer.strategy.reduce(_flat(pulls))
-            pull = (pull * _flat(tasks).norm() / pull.norm()).nan_to_num(0, 0, 0)
+            pull = (PULL * pull * _flat(tasks).norm() / pull.norm()).nan_to_num(0, 0, 0)
             for task, part in zip(tasks, pull.split([task.numel() for task in tasks]), strict=True):
                 task += part.view(task.shape)
 

@@ -25,8 +25,11 @@ Encode = Callable[[Any, Any], Any]
 # Simulated recordings in each step's loss, and in the look at the encoder before training.
 BATCH = 64
 SURVEY = 1024
-# The largest coordinate of a prescribed torus. An encoder that ends in tanh can reach it.
-EXTENT = 0.9
+# The largest coordinate of a prescribed torus. The range of an encoder that ends in a squashing
+# function shows when its weights are this many times larger, and the torus fills this share of it.
+EXTENT = 2.0
+SATURATION = 100.0
+FILL = 0.9
 # Shares of the observations' harmonics that are mixed into the circles, until the result embeds.
 SHARES = (1.0, 0.5, 0.0)
 # Outputs that no weight can change must be a function of the phases, to this share of their spread.
@@ -120,9 +123,9 @@ def prescribe(
     """A latent torus that this encoder can learn to reach, by these weights."""
     observed = simulator.fit.torus
     theta, t, y = simulator.draw(SURVEY, like, None, 0, noise=0)
-    low = fourier.box([LOW_ORDER[observed.dim]] * observed.dim)
+    lowest = fourier.box([LOW_ORDER[observed.dim]] * observed.dim)
     signed = observed.wavevectors * fourier.leading_sign(observed.wavevectors)[:, None]
-    wavevectors = torch.cat([signed, low]).unique(dim=0)
+    wavevectors = torch.cat([signed, lowest]).unique(dim=0)
     basis = fourier.basis(theta, wavevectors)
     with torch.no_grad():
         z = first_states(encode, t, y).cpu().double()
@@ -148,10 +151,11 @@ def prescribe(
             "The encoder reads one sample, and that does not show the phases. Use an encoder "
             "that reads the whole recording."
         )
+    low, high = _room(encode, weights, t, y, free)
     for shape in _shapes(observed, theta, int(free.sum())):
         left, _, right = torch.linalg.svd(shape.T @ (z - z.mean(0))[:, free], full_matrices=False)
         turned = shape @ left @ right
-        turned *= EXTENT / turned.abs().max()
+        turned = (low + high) / 2 + (high - low) / 2 * turned / turned.abs().max()
         coefficients[:, free] = torch.linalg.lstsq(basis, turned).solution
         torus = Torus.from_series(observed.frequencies, wavevectors, coefficients)
         if obstruction(torus) is None:
@@ -182,6 +186,28 @@ def _abilities(
     read = torch.stack([each[0] for each in slopes]).reshape(len(slopes), len(rows[0]), -1)
     # A last layer that starts at zero hides the dependence, and gets the benefit of the doubt.
     return free, int(read.nan_to_num().any(0).any(1).sum()) != 1
+
+
+@torch.no_grad()
+def _room(
+    encode: Encode, weights: Sequence[Tensor], t: Any, y: Any, free: Tensor
+) -> tuple[float, float]:
+    """The interval that the torus's coordinates are to fill."""
+    originals = [weight.clone() for weight in weights]
+    try:
+        for weight in weights:
+            weight.mul_(SATURATION)
+        z = first_states(encode, t, y).cpu()[:, free]
+    except (RuntimeError, ValueError):  # Such weights are beyond what it was written for.
+        return -EXTENT, EXTENT
+    finally:
+        for weight, original in zip(weights, originals, strict=True):
+            weight.copy_(original)
+    low, high = float(z.min()), float(z.max())
+    if not 0 < high - low <= 2:
+        return -EXTENT, EXTENT
+    margin = (1 - FILL) * (high - low) / 2
+    return low + margin, high - margin
 
 
 def _shapes(observed: Torus, theta: Tensor, size: int) -> list[Tensor]:
