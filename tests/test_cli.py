@@ -10,8 +10,11 @@ from matplotlib.image import imread
 from torch.testing import assert_close
 from typer.testing import CliRunner
 
+from torchdyn_torus import fit_torus
 from torchdyn_torus.cli.app import app
 from torchdyn_torus.cli.learner import PLAIN, REGULARISED, Learner
+from torchdyn_torus.cli.state import State
+from torchdyn_torus.cli.windows import Plan
 
 OMEGA = 0.02
 
@@ -56,14 +59,44 @@ def test_fit_reports_the_frequency_and_the_gain(results):
     assert len(list(results.iterdir())) == 3
 
 
-def test_the_model_loads_as_the_manual_says(results, monkeypatch):
+def as_the_manual_says(folder, monkeypatch):
     manual = (Path(__file__).parents[1] / "docs" / "command.md").read_text(encoding="utf-8")
     (code,) = re.findall(r"```python\n(.*?)```", manual, re.DOTALL)
-    monkeypatch.chdir(results)
+    monkeypatch.chdir(folder)
     exec(code, names := {})
-    saved, forecast = names["saved"], names["forecast"][:, 0].detach().numpy()
-    expected = truth(saved["time"] + saved["step"] * np.arange(len(forecast)))
-    assert np.abs((forecast - expected) / [300, 1e-3]).max() < 0.03
+    return names["saved"], names["times"].numpy(), names["forecast"].detach().numpy()
+
+
+def test_the_model_forecasts_from_the_end_of_the_table(table, results, monkeypatch):
+    saved, times, forecast = as_the_manual_says(results, monkeypatch)
+    assert times[0] == np.loadtxt(table, delimiter=",", skiprows=1)[-1, 0]
+    assert np.abs((forecast - truth(times)) / [300, 1e-3]).max() < 0.03
+    assert (
+        np.abs((saved["state"].numpy() - truth(np.array([saved["time"]]))) / [300, 1e-3]).max()
+        < 0.01
+    )
+
+
+def test_one_column_gets_hidden_coordinates(table, tmp_path, monkeypatch):
+    outcome = command("fit", table, "--columns", 2, "--output", tmp_path, "--steps", 30)
+    assert outcome.exit_code == 0, outcome.output
+    report = json.loads((tmp_path / "report.json").read_text())
+    assert (len(report["columns"]), report["hidden"]) == (1, ["cos θ1", "sin θ1"])
+    assert report["column_errors"][REGULARISED] == pytest.approx([3], rel=0.5)  # the noise
+    _, times, forecast = as_the_manual_says(tmp_path, monkeypatch)
+    assert np.abs(forecast - truth(times)[:, :1]).max() < 0.03 * 300
+
+
+def test_the_last_state_rests_on_the_held_out_rows_too():
+    t = 0.1 * torch.arange(3000).double()
+    x = t.cos()[:, None] + 0.2 * torch.randn(3000, 1)
+    state = State.of(fit_torus(t[:200], x[:200]))
+    expected = torch.stack([t[-1].cos(), t[-1].sin()])
+    carried, refitted = (
+        (guess[0, 1:] - expected).norm()
+        for guess in (state.at(t[-1:]), state.last(t, x, torch.ones_like(x)))
+    )
+    assert refitted < 0.06 < carried
 
 
 def test_results_are_not_overwritten(table, results):
@@ -74,7 +107,7 @@ def test_results_are_not_overwritten(table, results):
 
 
 @pytest.mark.parametrize(
-    ("words", "message"), [(["--columns", "2"], "Add channels"), (["--time", "3"], "Line")]
+    ("words", "message"), [(["--dim", "3"], "No torus"), (["--time", "3"], "Line")]
 )
 def test_a_failure_is_one_line_and_writes_nothing(table, tmp_path, words, message):
     outcome = command("fit", table, "--output", tmp_path / "out", *words)
@@ -82,6 +115,11 @@ def test_a_failure_is_one_line_and_writes_nothing(table, tmp_path, words, messag
     assert outcome.exit_code == 1
     assert message in line
     assert not list(tmp_path.iterdir())
+
+
+def test_rows_too_far_apart_to_train_on_are_refused(circle):
+    with pytest.raises(ValueError, match="solver steps apart"):
+        Plan.suited_to(circle, 100 * torch.arange(50.0))
 
 
 def test_the_learner_reads_between_solver_steps():
@@ -107,3 +145,11 @@ def test_the_lhc_beam(data, tmp_path):
     report = json.loads((tmp_path / "report.json").read_text())
     assert [1 / p for p in report["periods"]] == pytest.approx([0.269988, 0.321986], abs=1e-6)
     assert report["errors"][REGULARISED] < 0.15
+
+
+@pytest.mark.slow
+def test_the_cepheid(data, tmp_path):
+    assert command("fit", data / "cepheid.txt", "--output", tmp_path).exit_code == 0
+    report = json.loads((tmp_path / "report.json").read_text())
+    assert report["all_rows"]["periods"] == pytest.approx([3.8928031, 2.7963769], rel=1e-5)
+    assert report["column_errors"][REGULARISED][0] < 0.015

@@ -193,6 +193,13 @@ def test_given_frequencies_are_held():
     assert (fit.predict(t) - x).square().mean().sqrt() < 0.02
 
 
+@pytest.mark.parametrize("count", [1, 32])
+def test_a_dimension_too_high_is_not_filled_with_noise(count):
+    t = 300 / count * torch.rand(count, 640 // count).double()
+    with pytest.raises(NoTorusError, match="only 1 of the 2"):
+        fit_torus(t, noisy((t + 7 * torch.rand(count, 1)).cos())[..., None], dim=2)
+
+
 def test_phases_are_those_of_each_first_time():
     t, x = record(ROTORS)
     fit = fit_torus(t + 50 * torch.rand(64, 1).double(), x)

@@ -17,6 +17,12 @@ def test_the_error_plot_is_in_spreads(ax):
     assert ax.lines[-1].get_ydata() == pytest.approx(0.25, rel=1e-4)
 
 
+def test_a_band_widens_the_limits_that_sparse_truth_has_set(ax):
+    t = torch.arange(3.0)
+    plots.band(t, t - 5, t + 5, ax=plots.forecasts(t, [0, 0.1, np.nan], {}, ax))
+    assert ax.get_ylim() == (-5, 7)
+
+
 def test_the_mesh_lies_on_the_torus(clifford):
     ax = plots.torus(clifford, torch.zeros(5, 4))
     for line in ax.lines[:-1]:

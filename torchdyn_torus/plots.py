@@ -46,6 +46,19 @@ def forecasts(
     return ax
 
 
+def band(
+    t: ArrayLike, lower: ArrayLike, upper: ArrayLike, label: str = "band", ax: Axes | None = None
+) -> Axes:
+    """One channel of the band that `TorusFit.predict` gives, shaded. All are (time,)."""
+    ax = ax or plt.gca()
+    lower, upper = np.asarray(lower), np.asarray(upper)
+    ax.fill_between(t, lower, upper, color="grey", alpha=0.3, linewidth=0, label=label)
+    # A few samples of the truth may have set limits that cut the band off.
+    bottom, top = ax.get_ylim()
+    ax.set_ylim(np.nanmin(np.append(lower, bottom)), np.nanmax(np.append(upper, top)))
+    return ax
+
+
 def torus(
     torus: Torus,
     orbit: ArrayLike | None = None,

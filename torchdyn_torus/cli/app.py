@@ -57,7 +57,19 @@ def fit(
         typer.Option(help="The state columns, separated by commas.", show_default="all others"),
     ] = None,
     sigma: Annotated[
-        str | None, typer.Option(help="A column of errors, or one for each state column.")
+        str | None,
+        typer.Option(
+            help="A column of errors, or one for each state column.",
+            show_default="columns named like err or sigma",
+        ),
+    ] = None,
+    date_format: Annotated[
+        str | None,
+        typer.Option(help="How dates are written, such as %d/%m/%Y, if that is unclear."),
+    ] = None,
+    dim: Annotated[
+        int | None,
+        typer.Option(min=1, max=3, help="The number of frequencies.", show_default="from the data"),
     ] = None,
     holdout: Annotated[
         float, typer.Option(min=0.01, max=0.9, help="The last share of the rows, to forecast.")
@@ -73,7 +85,7 @@ def fit(
     from .table import read_table
 
     with _one_line_failures():
-        table = read_table(file, time, columns, sigma)
+        table = read_table(file, time, columns, sigma, date_format)
         from .fit import run
 
-        run(table, holdout, output or Path(f"{file.stem}-torus"), steps, seed, force)
+        run(table, dim, holdout, output or Path(f"{file.stem}-torus"), steps, seed, force)

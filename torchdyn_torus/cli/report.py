@@ -17,6 +17,8 @@ PICTURE = "forecast.png"
 # The picture shows this many channels, for this many of the slowest periods at each end.
 CHANNELS = 2
 PERIODS = 5
+# The share of new measurements that its band is to hold.
+BAND = 0.95
 
 
 def check_free(folder: Path, names: Sequence[str], force: bool) -> None:
@@ -43,6 +45,11 @@ def print_errors(title: str, errors: Mapping[str, float]) -> None:
         typer.echo(f"  {name:<24}{error:.3f}")
 
 
+def print_columns(title: str, names: Sequence[str], errors: Sequence[float]) -> None:
+    pairs = (f"{name} {error:.3g}" for name, error in zip(names, errors, strict=True))
+    typer.echo(f"{title}: {', '.join(pairs)}")
+
+
 def draw(
     path: Path,
     t: Tensor,
@@ -50,11 +57,12 @@ def draw(
     guesses: Mapping[str, Tensor],
     period: float,
     labels: Sequence[str],
+    band: tuple[Tensor, Tensor] | None = None,
 ) -> None:
     """Both ends of the forecasts, and their errors throughout.
 
     States are (time, state), and the truth is NaN between its samples. `labels` names the time
-    and then each channel.
+    and then each channel, and `band` is the lower and upper limit of the fitted torus.
     """
     channels = min(CHANNELS, truth.shape[1])
     seen = ~truth.isnan().all(1)
@@ -68,9 +76,12 @@ def draw(
                 ax = figure.add_subplot(grid[channel, side])
                 lines = {name: guess[shown, channel] for name, guess in guesses.items()}
                 plots.forecasts(t[shown], truth[shown, channel], lines, ax)
+                if band is not None:
+                    lower, upper = (limit[shown, channel] for limit in band)
+                    plots.band(t[shown], lower, upper, f"{BAND:.0%} band of the fit", ax)
                 ax.set(title="" if channel else f"{end} of the forecast")
                 ax.set(ylabel="" if side else labels[1 + channel])
-        figure.legend(*ax.get_legend_handles_labels(), loc="outside upper center", ncols=3)
+        figure.legend(*ax.get_legend_handles_labels(), loc="outside upper center", ncols=4)
         sampled = {name: guess[seen] for name, guess in guesses.items()}
         ax = plots.forecast_errors(t[seen], truth[seen], sampled, figure.add_subplot(grid[-1, :]))
         ax.set_xlabel(labels[0])

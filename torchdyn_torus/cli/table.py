@@ -9,6 +9,8 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+from .dates import packed_dates, written_dates
+
 MAX_BYTES = 500_000_000
 # Lines that are searched for the first row of data.
 MAX_PREAMBLE = 1000
@@ -16,13 +18,17 @@ MAX_PREAMBLE = 1000
 SEPARATORS = (";", "\t", ",", r"\s+")
 MISSING = ("", "na", "n/a", "nan", "null", "none", "#n/a")
 NUMBER = r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?"
-DATE = r"\d{1,4}[-/.]\d\d?[-/.]\d{1,4}([T ].*)?|\d\d?:\d\d.*"
-# Whole numbers of these lengths are dates, if every one of them reads as a date.
-STAMPS = {8: "%Y%m%d", 10: "%Y%m%d%H", 12: "%Y%m%d%H%M", 14: "%Y%m%d%H%M%S"}
+DATE = (
+    r"\d{1,4}[-/.]\d\d?[-/.]\d{1,4}([T ].*)?"  # 2024-01-31 13:45, 31.01.2024
+    r"|(\d\d?[- ])?[A-Za-z]{3,9}[- ]\d\d,? ?\d\d.*"  # 31 Jan 2024, Jan 31, 2024
+    r"|\d\d?:\d\d.*"
+)
 # A comment, and not a spreadsheet's error value such as #N/A or #DIV/0!.
 COMMENT = r"\s*#(?!N/A|[A-Z/0]+[!?])"
 TIME_NAMES = ("time", "t", "date", "datetime", "timestamp")
 ERROR_NAME = r"(?i)(^|[\W_])(e|err|errors?|sig|sigma|sd|std|stdev|unc|uncertainty)($|[\W_])|err$"
+# Of those, the names that can mean nothing else. "e" or "sig" may well be a signal.
+SURE_ERROR_NAME = r"(?i)(^|[\W_])(errors?|sigma|stdev|uncertainty)($|[\W_])|err($|[\W_])|^e_"
 
 
 @dataclass(frozen=True)
@@ -34,15 +40,28 @@ class Table:
     times: np.ndarray
     states: np.ndarray
     errors: np.ndarray | None
+    error_names: list[str]
+
+    def __str__(self) -> str:
+        errors = f" Errors: {', '.join(self.error_names)}." if self.error_names else ""
+        return f"Time: {self.time_name}. State: {', '.join(self.names)}.{errors}"
 
 
-def read_table(path: Path, time: str | None, columns: str | None, sigma: str | None) -> Table:
+def read_table(
+    path: Path,
+    time: str | None,
+    columns: str | None,
+    sigma: str | None,
+    date_format: str | None = None,
+) -> Table:
     """The chosen columns, each given by name in any case or by number from 1."""
-    cells = _cells(path)
+    cells, heading = _cells(path)
     labels = list(cells.columns)
     named = (label for label in labels if label.casefold() in TIME_NAMES)
     clock, *extra = _chosen(time or next(named, "1"), labels, "--time")
     sigmas = _chosen(sigma, labels, "--sigma") if sigma else []
+    if not sigma and not columns:
+        sigmas = _error_columns(cells, clock)
     others = [place for place in range(len(labels)) if place not in (clock, *sigmas)]
     states = _chosen(columns, labels, "--columns") if columns else others
     if extra or not states or clock in states:
@@ -56,22 +75,39 @@ def read_table(path: Path, time: str | None, columns: str | None, sigma: str | N
             f"Column {suspects[0]!r} looks like errors. Pass it as --sigma, or list the state "
             "columns with --columns."
         )
+    if not (columns or sigma) and len(states) > 1 and re.search(ERROR_NAME, heading):
+        raise ValueError(
+            f"The heading {heading!r} speaks of errors, but does not split into one name for each "
+            "column. Give the columns by number, with --sigma or --columns."
+        )
     if len(sigmas) not in (0, 1, len(states)):
         raise ValueError(f"--sigma needs one column, or one for each of the {len(states)} states.")
 
-    times, time_name = _times(cells.iloc[:, clock])
+    times, time_name = _times(cells.iloc[:, clock], date_format)
     values = np.stack([_numbers(cells.iloc[:, place]) for place in states + sigmas], 1)
     rows = np.argsort(times, kind="stable")
     rows = rows[~np.isnan(values[rows, : len(states)]).all(1)]
     if np.isnan(times[rows]).any():
         raise ValueError(f"Line {cells.index[rows[-1]]} has values but no time. Fill or remove it.")
     values, errors = np.split(values[rows], [len(states)], axis=1)
-    names = [labels[place] for place in states]
-    return Table(time_name, names, times[rows], values, errors if sigmas else None)
+    names, error_names = ([labels[place] for place in places] for places in (states, sigmas))
+    return Table(time_name, names, times[rows], values, errors if sigmas else None, error_names)
 
 
-def _cells(path: Path) -> pd.DataFrame:
-    """The table's cells as text, indexed by line number, with points for decimal marks."""
+def _error_columns(cells: pd.DataFrame, clock: int) -> list[int]:
+    """Every second column, if each has an error's name and positive values. Otherwise none."""
+    others = [place for place in range(cells.shape[1]) if place != clock]
+    named = [place for place in others if re.search(SURE_ERROR_NAME, cells.columns[place])]
+    paired = named == others[1::2] and len(others) == 2 * len(named)
+    positive = paired and not any((_numbers(cells.iloc[:, place]) <= 0).any() for place in named)
+    return named if positive else []
+
+
+def _cells(path: Path) -> tuple[pd.DataFrame, str]:
+    """The table's cells as text, indexed by line number, with points for decimal marks.
+
+    With them comes the line above the data, if it could not be read as their names.
+    """
     if path.stat().st_size > MAX_BYTES:
         raise ValueError(f"{path.name} is over {MAX_BYTES // 10**6} MB. Pass a part of it.")
     try:
@@ -85,7 +121,8 @@ def _cells(path: Path) -> pd.DataFrame:
         if line.strip(" \t,;") and not re.match(COMMENT, line)
     }
     width = len(_split(lines[start], separator))
-    names = _names(lines[:start], separator, width)
+    *_, upper, lower = ["", "", *(line for line in lines[:start] if line.strip(" \t,;"))]
+    names = _names(upper, lower, separator, width)
     text = io.StringIO("\n".join(body.values()))
     try:
         cells = pd.read_csv(
@@ -106,12 +143,12 @@ def _cells(path: Path) -> pd.DataFrame:
             "Write NaN for a missing value."
         )
     cells = cells.loc[:, (cells != "").any().to_numpy()]
-    return cells if separator == "," else _decimal_points(cells, separator)
+    cells = cells if separator == "," else _decimal_points(cells, separator)
+    return cells, "" if any(names) else lower.strip()
 
 
-def _names(above: list[str], separator: str, width: int) -> list[str]:
+def _names(upper: str, lower: str, separator: str, width: int) -> list[str]:
     """The cells of the header, which a row of units may follow."""
-    *_, upper, lower = ["", "", *(line for line in above if line.strip(" \t,;"))]
     names, higher = _split(lower.lstrip("# "), separator), _split(upper, separator)
     if len(names) != width:
         return [""] * width
@@ -191,22 +228,14 @@ def _numbers(column: pd.Series) -> np.ndarray:
     return numbers
 
 
-def _times(column: pd.Series) -> tuple[np.ndarray, str]:
+def _times(column: pd.Series, date_format: str | None) -> tuple[np.ndarray, str]:
     """Times as numbers, and what to call them. Dates become days since the first."""
     filled = column[~column.str.lower().isin(MISSING)]
-    if re.fullmatch(NUMBER, filled.iloc[0]):
-        pattern = STAMPS.get(len(filled.iloc[0]))
-        stamps = pattern and filled.str.fullmatch(r"(1[89]|2[01])\d+").all()
-        dates = pd.to_datetime(filled, format=pattern, errors="coerce") if stamps else None
-        if dates is None or dates.isna().any():
+    if date_format is None and re.fullmatch(NUMBER, filled.iloc[0]):
+        dates = packed_dates(filled)
+        if dates is None:
             return _numbers(column), str(column.name)
     else:
-        dates = pd.to_datetime(filled, format="ISO8601", errors="coerce", utc=True)
-        if dates.isna().any():
-            line, text = next(iter(filled[dates.isna()].items()))
-            raise ValueError(
-                f"Line {line} has the time {text!r}. Write times as numbers or as dates "
-                "like 2024-01-31 13:45, or choose another column with --time."
-            )
+        dates = written_dates(filled, date_format)
     days = ((dates - dates.min()) / pd.Timedelta(days=1)).reindex(column.index)
     return days.to_numpy(float), f"days since {dates.min():%Y-%m-%d %H:%M}"

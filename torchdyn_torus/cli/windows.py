@@ -17,6 +17,8 @@ MIN_SPACINGS = 2
 # It is cut short at this many solver steps, and thinned to this many samples.
 MAX_WINDOW_STEPS = 48
 MAX_WINDOW_SAMPLES = 32
+# Sparse rows need longer windows. Past this many steps, training would take many minutes.
+MAX_SPARSE_STEPS = 400
 MAX_WINDOWS = 20_000
 
 
@@ -35,6 +37,12 @@ class Plan:
         # Evenly spaced samples then fall on solver steps, or the steps on samples.
         step = spacing / math.ceil(spacing / step) if step < spacing else step // spacing * spacing
         length = min(float(torus.periods.max()), MAX_WINDOW_STEPS * step)
+        if MIN_SPACINGS * spacing > MAX_SPARSE_STEPS * step:
+            raise ValueError(
+                f"The rows are {spacing / step:,.0f} solver steps apart, and training takes at "
+                f"most {MAX_SPARSE_STEPS // MIN_SPACINGS}. The frequencies above stand, but a "
+                "neural ODE needs samples that are closer in time."
+            )
         return cls(step, max(length, MIN_SPACINGS * spacing))
 
     def cut(self, times: Tensor, states: Tensor, weights: Tensor, unit: float) -> TensorDataset:

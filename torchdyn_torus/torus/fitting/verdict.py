@@ -74,8 +74,8 @@ def judge(search: Search, candidate: Candidate, dim: int | None) -> Evidence:
         reason = _objection_in_part(search, candidate)
     elif reason is None and short and not embedded:
         reason = "the best torus crosses itself, as it does when fitted to chaos or decay."
-    if reason is None and dim not in (None, model.dim):
-        reason = f"only {model.dim} of the {dim} frequencies show. Leave dim out."
+    if reason is None and dim and (shown := _angles_that_show(search, model)) < dim:
+        reason = f"only {shown} of the {dim} frequencies show. Leave dim out."
     if reason is None:
         return evidence
     if not short and _trend_share(model, search.few) > TREND:
@@ -108,7 +108,7 @@ def _objection(search: Search, candidate: Candidate, evidence: Evidence) -> str 
             "the slowest motion is never seen to complete a cycle. Remove any trend, or record "
             "for longer than the longest period."
         )
-    if not _stands_out(search, model):
+    if not _stands_out(search, model, search.constant.model):
         return (
             "the best oscillation is no stronger than noise or a random drift would give in so "
             "few samples. Record for longer."
@@ -221,8 +221,19 @@ def _trend_share(model: Model, samples: Samples) -> float:
     return float(shares.nan_to_num(0).max())
 
 
-def _stands_out(search: Search, model: Model) -> bool:
-    """A likelihood-ratio test against noise with a memory of one sample, white noise included."""
+def _angles_that_show(search: Search, model: Model) -> int:
+    """How many of the angles stand out of the noise that the others leave."""
+    if model.dim == 1 or search.frequencies is not None:
+        return model.dim
+    others = (model.keeping((axis == 0).nonzero().flatten()) for axis in model.wavevectors.T)
+    return sum(_stands_out(search, model, rival) for rival in others)
+
+
+def _stands_out(search: Search, model: Model, rival: Model) -> bool:
+    """A likelihood-ratio test against a rival with fewer angles.
+
+    The noise may be white, or have a memory of one sample.
+    """
     train = search.train[inliers(model, search.train)]
     following = train.owners.diff() == 0
 
@@ -232,11 +243,13 @@ def _stands_out(search: Search, model: Model) -> bool:
         memory = ((before * after).sum(0) / before.square().sum(0)).nan_to_num(0).clamp(min=0)
         return (after - memory * before).square().mean(0) + NOISE_FLOOR**2
 
-    ratios = innovations(search.constant.model) / innovations(model)
+    ratios = innovations(rival) / innovations(model)
     evidence = float(following.sum() * ratios.log().sum()) / 2
     # Each free number gains about a half by chance, and each frequency is the best of many.
-    free = model.coefficients.numel() + model.dim * (int((train.lengths > 0).sum()) - 1)
-    return evidence > free / 2 + model.dim * math.log(search.band.size) - math.log(NOISE_LEVEL)
+    angles = model.dim - int(rival.wavevectors.any(0).sum())
+    free = model.coefficients.numel() - rival.coefficients[1:].numel()
+    free += angles * (int((train.lengths > 0).sum()) - 1)
+    return evidence > free / 2 + angles * math.log(search.band.size) - math.log(NOISE_LEVEL)
 
 
 def _unseen(model: Model, samples: Samples) -> float:
