@@ -11,10 +11,9 @@ from torch import Tensor
 from ...errors import NoTorusError
 from ..fitting.recordings import Recording
 
-# Times here are in radians of the typical motion. Samples closer than the first figure are
-# averaged, and empty nodes fill any gap wider than the second.
-CLOSEST = 0.06
-WIDEST = 0.3
+# Times here are in radians of the typical motion. Gaps between nodes are at most the `widest`
+# that is asked for, and samples closer than this share of it are averaged.
+CLOSEST = 0.2
 # A recording is broken at a gap of more than this.
 BREAK = 3.0
 # The typical speed is measured over the lag in which the state travels this share of its spread.
@@ -40,9 +39,11 @@ class Nodes:
     owners: Tensor
 
     @classmethod
-    def of(cls, recordings: list[Recording], rate: float, most: int) -> "Nodes":
+    def of(cls, recordings: list[Recording], rate: float, widest: float, most: int) -> "Nodes":
         """The starts of the recordings, where the transients are, up to so many nodes in all."""
-        stretches = [part for recording in recordings for part in _stretches(recording, rate)]
+        stretches = [
+            part for recording in recordings for part in _stretches(recording, rate, widest)
+        ]
         if not stretches:
             raise NoTorusError("The samples are too far apart to follow the motion between them.")
         columns = [torch.from_numpy(np.concatenate(part)) for part in zip(*stretches, strict=True)]
@@ -84,11 +85,11 @@ def _usable(values: np.ndarray) -> np.ndarray:
     return known
 
 
-def _stretches(recording: Recording, rate: float) -> list[tuple[np.ndarray, ...]]:
+def _stretches(recording: Recording, rate: float, widest: float) -> list[tuple[np.ndarray, ...]]:
     times = rate * (recording.times - recording.times[0]).numpy()
     states, weights = recording.states.numpy(), recording.errors.numpy() ** -2
     weights = np.where(np.stack([_usable(channel) for channel in states.T], 1), weights, 0)
-    firsts = np.unique(times // CLOSEST, return_index=True)[1]
+    firsts = np.unique(times // (CLOSEST * widest), return_index=True)[1]
     sums = np.add.reduceat(weights * np.nan_to_num(states), firsts)
     weights = np.add.reduceat(weights, firsts)
     times = np.add.reduceat(times, firsts) / np.diff(firsts, append=len(times))
@@ -97,7 +98,7 @@ def _stretches(recording: Recording, rate: float) -> list[tuple[np.ndarray, ...]
         seen = weights[part] > 0
         if len(part) < 2 or not seen.any(0).all():
             continue
-        places = np.append(0, np.ceil(np.diff(times[part]) / WIDEST).astype(int).cumsum())
+        places = np.append(0, np.ceil(np.diff(times[part]) / widest).astype(int).cumsum())
         grid = np.interp(np.arange(places[-1] + 1), places, times[part])
         values = [
             np.interp(grid, times[rows], sums[rows, channel] / weights[rows, channel])

@@ -20,17 +20,23 @@ from .nodes import Nodes, typical_rate
 # Widths to choose from, in units of each channel's spread, and the one that is tried first.
 WIDTHS = (0.7, 1.0, 1.4, 2.0, 3.0, 5.0, 8.0, 12.0)
 FIRST_WIDTH = 3.0
+# The choice is made again, up to this often, while consecutive residuals correlate more than this.
+WIDTH_ROUNDS = 3
+WHITE = 0.05
 # The time of a step grows with the values times the square of the coefficients.
 MAX_CHANNELS = 10
 MAX_CENTERS = 200
 MAX_COEFFICIENTS = 1200
 MAX_VALUES = 48_000
+# The widest gap between nodes in radians, and as a share of the field's shortest time scale.
+WIDEST = 0.3
+REACH = 0.7
 # Radians over which the first guess compares displacements with the field's integral.
 FIRST_LAG = 0.8
 # Radians in a piece, in turn. Short pieces are easy to fit, and long ones pin the frequencies.
 DURATIONS = (10.0, 60.0)
 # Steps at one width and duration, which end once χ² falls by less than this.
-STEPS = 6
+STEPS = 10
 CONVERGED = 10.0
 # Residuals beyond this many standard deviations pull less the larger they are.
 ROBUST = 3.5
@@ -72,16 +78,21 @@ def shoot(recordings: list[Recording], forcing: float | None) -> Shot:
     rate = typical_rate(recordings)
     if not 0 < rate < math.inf:
         raise NoTorusError("The states do not move.")
-    nodes = Nodes.of(recordings, rate, MAX_VALUES // len(scale))
-    problem = _Problem(nodes, forcing and forcing / rate)
+
+    def posed(widest: float) -> _Problem:
+        nodes = Nodes.of(recordings, rate, widest, MAX_VALUES // len(scale))
+        return _Problem(nodes, forcing and forcing / rate)
+
+    problem = posed(WIDEST)
+    if (widest := REACH / problem.stiffness()) < WIDEST:
+        problem = posed(max(widest, WIDEST / 16))
     best = problem.solve()
     coefficients = best.law.coefficients * rate
     law = replace(best.law, center=center, scale=scale, coefficients=coefficients, forcing=forcing)
     residual = float(best.noise.square().mean().sqrt())
-    misses = (problem.values - best.paths[:, : problem.size]) / best.noise
-    misses = misses[problem.weights.all(1)].clamp(-ROBUST, ROBUST)
-    memory = float((misses[1:] * misses[:-1]).sum() / misses.square().sum())
-    return Shot(law, best.paths * scale + center, nodes.owners, residual, memory)
+    return Shot(
+        law, best.paths * scale + center, problem.nodes.owners, residual, problem.memory(best)
+    )
 
 
 @dataclass(frozen=True)
@@ -115,14 +126,28 @@ class _Problem:
         self._cut(DURATIONS[0])
 
     def solve(self) -> _Estimate:
-        estimate = self._refined(self._first_guess(), 2)
-        estimate = self._refined(self._at_best_width(estimate), STEPS)
+        estimate = self._refined(self._first_guess(), STEPS)
+        for _ in range(WIDTH_ROUNDS):
+            width = estimate.bumps.width
+            estimate = self._refined(self._at_best_width(estimate), STEPS)
+            if estimate.bumps.width == width or self.memory(estimate) < WHITE:
+                break
         for duration in DURATIONS[1:]:
             count = len(self.rows)
             self._cut(duration)
             if len(self.rows) < count:
                 estimate = self._refined(self._moved(estimate), STEPS)
         return estimate
+
+    def stiffness(self) -> float:
+        """The fastest rate that a first guess of the law has at all but a few samples."""
+        slopes = self._first_guess().law.slopes(self.nodes.values[:: 1 + len(self.values) // 1000])
+        return float(torch.linalg.eigvals(slopes).abs().amax(1).quantile(0.98))
+
+    def memory(self, estimate: _Estimate) -> float:
+        misses = (self.values - estimate.paths[:, : self.size]) / estimate.noise
+        misses = misses[self.weights.all(1)].clamp(-ROBUST, ROBUST)
+        return float((misses[1:] * misses[:-1]).sum() / misses.square().sum())
 
     def _cut(self, duration: float) -> None:
         self.rows, self.present = self.nodes.pieces(duration)
@@ -176,7 +201,7 @@ class _Problem:
         for _ in range(steps):
             step = self._step(estimate, estimate.bumps)
             before = self._cost(estimate, step.ridges)
-            for length in (1, 0.3, 0.1):
+            for length in (1, 0.3, 0.1, 0.03):
                 trial = self._moved(estimate, step, length)
                 if (gain := before - self._cost(trial, step.ridges)) > 0:
                     estimate = trial
@@ -191,8 +216,8 @@ class _Problem:
 
     def _at_best_width(self, estimate: _Estimate) -> _Estimate:
         """Climb the evidence, which one linearisation gives for any bumps."""
-        place = WIDTHS.index(FIRST_WIDTH)
-        best = first = self._step(estimate, self._bumps(estimate.paths, FIRST_WIDTH))
+        place = WIDTHS.index(estimate.bumps.width)
+        best = first = self._step(estimate, self._bumps(estimate.paths, WIDTHS[place]))
         for widths in (WIDTHS[place + 1 :], WIDTHS[:place][::-1]):
             for width in widths if best is first else ():
                 step = self._step(estimate, self._bumps(estimate.paths, width))
