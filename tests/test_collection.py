@@ -136,6 +136,14 @@ def test_the_users_own_callback_wins_over_the_variables(monkeypatch):
     assert same(fit(learner(), TorusRegularizer(torus=CIRCLE)), alone)
 
 
+def test_supplied_twins_act_once_and_resume(monkeypatch, tmp_path):
+    expected = fit(learner(), TorusRegularizer(), data=loader(X))
+    monkeypatch.setenv("TORCHDYN_TORUS", "regularizer")
+    earlier = trainer(ModelCheckpoint(tmp_path, "{step}", save_top_k=-1)).callbacks
+    assert same(fit(learner(), *earlier, data=loader(X)), expected)
+    assert same(fit(learner(), data=loader(X), checkpoint=tmp_path / "step=2.ckpt"), expected)
+
+
 class Configured(Learner):
     def __init__(self):
         super().__init__(T, network(2, 32))

@@ -7,10 +7,12 @@ import os
 import sys
 import warnings
 from importlib import import_module
+from itertools import count
 
 VARIABLE = "TORCHDYN_TORUS"
 # What the variable may ask for, and each callback's public name.
 CHOICES = {"regularizer": "TorusRegularizer", "monitor": "NormalFrameMonitor"}
+_numbers = count(1)
 
 
 def callbacks() -> list[object]:
@@ -25,5 +27,5 @@ def callbacks() -> list[object]:
     names += [name for word, name in CHOICES.items() if word in asked]
     supplied = [getattr(import_module("torchdyn_torus"), name)() for name in names]
     for callback in supplied:
-        callback.supplied = True
+        callback.supplied = next(_numbers)
     return supplied

@@ -18,9 +18,13 @@ else:
 
 
 class Callback(lightning.pytorch.Callback, _Older):
-    """A callback for a Trainer of either namespace. `supplied` marks one from the entry point."""
+    """A callback for a Trainer of either namespace.
 
-    supplied = False
+    Attributes:
+        supplied: 0 for one that the user passed. Those from the entry point are numbered from 1.
+    """
+
+    supplied = 0
 
 
 Trainer = lightning.pytorch.Trainer
@@ -111,7 +115,7 @@ def is_first_twin(
     """
     others = (other for other in trainer.callbacks if isinstance(other, kind))
     twins = [other for other in others if callback.supplied or other is callback or same(other)]
-    return callback is min(twins, key=lambda twin: twin.supplied)
+    return callback is min(twins, key=lambda twin: twin.supplied > 0)
 
 
 def gradient_scale(trainer: Trainer, optimizer: torch.optim.Optimizer) -> float | None:

@@ -145,10 +145,12 @@ class TorusRegularizer(host.Callback):
 
     @property
     def state_key(self) -> str:
-        name = self._choice if isinstance(self._choice, str) else None
-        key = self._generate_state_key(field=name)
         # Lightning refuses two callbacks with one key, before either can give way to the other.
-        return f"{key} (supplied)" if self.supplied else key
+        if self.supplied:
+            return self._generate_state_key(supplied=self.supplied)
+        return self._generate_state_key(
+            field=self._choice if isinstance(self._choice, str) else None
+        )
 
     def acts_on(self, node: nn.Module) -> bool:
         """Whether this NeuralODE or field is the one that the callback constrains."""
@@ -241,6 +243,12 @@ class TorusRegularizer(host.Callback):
         if self.keeper is not None and self.keeper.shadow.node is not self.keeper.node:
             self.keeper.substitute(trainer, checkpoint["state_dict"], self.keeper.shadow.node)
             checkpoint["current_model_state"] = pl_module.state_dict()
+
+    def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        # The key of a supplied callback depends on how many Trainers its process has built.
+        states = checkpoint.get("callbacks", {}) if self.supplied else {}
+        for key in (key for key in states if str(key).startswith(type(self).__name__)):
+            self.load_state_dict(states[key])
 
     def on_train_end(self, trainer: host.Trainer, pl_module: nn.Module) -> None:
         if self._collection is not None:
