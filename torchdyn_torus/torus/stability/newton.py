@@ -1,6 +1,7 @@
 """`find_torus`: Newton's method for f(K) = DK ω."""
 
 import math
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -93,7 +94,21 @@ def search(field: Precise, start: Torus | Tensor, effort: Effort) -> Torus:
 
 
 def _solve(field: Precise, start: Torus, effort: Effort) -> Torus:
-    grid = Collocation.on(field, start, effort.points)
+    first = Collocation.on(field, start, effort.points)
+    grid = _converged(first, effort)
+    if max(effort.tolerance, NEARLY) < grid.residual < ROUGH and grid.sizes != first.sizes:
+        # Steps on too coarse a grid can twist the angles for good. So start again on the last one.
+        with suppress(NoTorusError):
+            finer = replace(first, states=spectral.resampled(first.states, grid.sizes))
+            grid = min(grid, _converged(finer, effort), key=lambda option: option.residual)
+    _check(grid, effort.tolerance)
+    floor = max(grid.residual, effort.tolerance) * 1e-4
+    wavevectors, coefficients = spectral.series(grid.states, grid.dim, floor)
+    signs = grid.frequencies.sign().long()
+    return Torus.from_series(grid.frequencies.abs(), wavevectors * signs, coefficients @ grid.axes)
+
+
+def _converged(grid: Collocation, effort: Effort) -> Collocation:
     first = _spread(grid)
     for _ in range(MAX_STEPS):
         if not grid.residual > effort.tolerance:
@@ -112,11 +127,7 @@ def _solve(field: Precise, start: Torus, effort: Effort) -> Torus:
         if not 1 / STRAYED < _spread(grid) / first < STRAYED:
             fate = "shrinks to a point" if _spread(grid) < first else "grows without bound"
             raise NoTorusError(f"The field has no invariant torus near this one: it {fate}.")
-    _check(grid, effort.tolerance)
-    floor = max(grid.residual, effort.tolerance) * 1e-4
-    wavevectors, coefficients = spectral.series(grid.states, grid.dim, floor)
-    signs = grid.frequencies.sign().long()
-    return Torus.from_series(grid.frequencies.abs(), wavevectors * signs, coefficients @ grid.axes)
+    return grid
 
 
 def _improved(grid: Collocation) -> Collocation | None:
