@@ -1,6 +1,8 @@
 import logging
 import math
 import os
+import subprocess
+import sys
 from pathlib import Path
 
 import matplotlib
@@ -56,3 +58,19 @@ def data():
     if not folder.is_dir():
         pytest.skip("set TORCHDYN_TORUS_DATA to the folder of real recordings")
     return folder
+
+
+@pytest.fixture
+def two_processes(tmp_path):
+    """Runs a script that has `trainer`, and its options for two processes as `DDP`."""
+
+    def run(code):
+        script = tmp_path / "run.py"
+        script.write_text(
+            "import os\nfrom training import trainer\n"
+            "DDP = dict(strategy='ddp', devices=2, use_distributed_sampler=False)\n" + code
+        )
+        environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
+        subprocess.run([sys.executable, script], check=True, env=environment, timeout=300)
+
+    return run

@@ -190,3 +190,25 @@ def test_a_wrong_encoder_is_refused_before_training(encode, message):
     with pytest.raises(ValueError, match=message):
         runner.fit(model, loader(Y))
     assert runner.global_step == 0
+
+
+class Ranked(Model):
+    def train_dataloader(self):
+        return loader(Y.chunk(2)[self.global_rank])
+
+    def on_train_end(self):
+        tori = self.all_gather(self.trainer.callbacks[0].torus.coefficients)
+        weights = self.all_gather(nn.utils.parameters_to_vector(self.parameters()))
+        assert torch.equal(*tori)
+        assert torch.equal(*weights)
+        assert error(self) < 0.08
+
+
+@pytest.mark.slow
+def test_two_processes_share_one_latent_torus(two_processes):
+    two_processes(
+        "from test_latent import *\n"
+        "own, model = Y.chunk(2)[int(os.environ.get('LOCAL_RANK', 0))], Ranked()\n"
+        "callback = TorusRegularizer(TIMES, own, encode=model.encode)\n"
+        "trainer(callback, max_steps=STEPS, **DDP).fit(model)\n"
+    )

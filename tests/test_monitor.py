@@ -1,7 +1,4 @@
 import math
-import os
-import subprocess
-import sys
 import warnings
 
 import pytest
@@ -161,12 +158,9 @@ class Gathering(Fading):
 
 
 @pytest.mark.slow
-def test_two_processes_report_at_the_same_steps(tmp_path):
-    script = tmp_path / "run.py"
-    script.write_text(
+def test_two_processes_report_at_the_same_steps(two_processes):
+    two_processes(
         "from test_monitor import *\n"
-        "runner = trainer(NormalFrameMonitor(), max_steps=40, strategy='ddp', devices=2)\n"
+        "runner = trainer(NormalFrameMonitor(), max_steps=40, **DDP)\n"
         "runner.fit(Gathering(T, Rotor(11.0)), loader(X))\n"
     )
-    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
-    subprocess.run([sys.executable, script], check=True, env=environment, timeout=300)

@@ -1,8 +1,5 @@
 """The regulariser under the Trainers that people configure."""
 
-import os
-import subprocess
-import sys
 
 import lightning
 import pytest
@@ -174,15 +171,11 @@ class Ranked(Learner):
 
 
 @pytest.mark.slow
-def test_two_processes_use_all_data_and_end_alike(tmp_path):
-    script = tmp_path / "run.py"
-    script.write_text(
-        "from test_trainers import *\nfrom training import trainer\n"
+def test_two_processes_use_all_data_and_end_alike(two_processes, tmp_path):
+    two_processes(
+        "from test_trainers import *\n"
         "own = X.chunk(2)[int(os.environ.get('LOCAL_RANK', 0))]\n"
         "for callback in TorusRegularizer(every=2), TorusRegularizer(T, own):\n"
-        "    options = dict(strategy='ddp', devices=2, use_distributed_sampler=False)\n"
         f"    saver = ModelCheckpoint({str(tmp_path)!r})\n"
-        "    trainer(callback, saver, max_steps=6, **options).fit(Ranked(T, network(2, 32)))\n"
+        "    trainer(callback, saver, max_steps=6, **DDP).fit(Ranked(T, network(2, 32)))\n"
     )
-    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
-    subprocess.run([sys.executable, script], check=True, env=environment, timeout=300)

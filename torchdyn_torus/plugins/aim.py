@@ -62,6 +62,14 @@ class Aim:
         tori = [one.torus for one in self.projector.attractors] if self.projector else []
         return [self.term.loss.torus, *tori[1:]] if self.term and self.term.learns_torus else tori
 
+    def agree(self, trainer: host.Trainer) -> None:
+        """Take over what the first process has found."""
+        state, reason = trainer.strategy.broadcast((self.state_dict(), self.reason))
+        if reason is not None:
+            self.clear(reason)
+        elif not trainer.is_global_zero:
+            self.load_state_dict(state)
+
     def current(self) -> Projector | None:
         """The projector for now. A loss that learns the torus has moved it since last time."""
         if self.projector is None or self.term is None or not self.term.learns_torus:

@@ -105,7 +105,12 @@ class TorusRegularizer(host.Callback):
             raise ValueError("loss, forcing and encode do not work together. Pass one of them.")
         host.check_every(every)
         check_stepping(step, solver)
-        fitting = dict(dim=dim, frequencies=frequencies, sigma=sigma, shared_clock=shared_clock)  # noqa: C408
+        fitting = {
+            "dim": dim,
+            "frequencies": frequencies,
+            "sigma": sigma,
+            "shared_clock": shared_clock,
+        }
         options = Options(rate, radius, tolerance, max_steps)
         self.keeper: Keeper | None = None
         self._aim = aim = Aim(fitting, options, fundamental(forcing), loss)
@@ -148,9 +153,8 @@ class TorusRegularizer(host.Callback):
         # Lightning refuses two callbacks with one key, before either can give way to the other.
         if self.supplied:
             return self._generate_state_key(supplied=self.supplied)
-        return self._generate_state_key(
-            field=self._choice if isinstance(self._choice, str) else None
-        )
+        name = self._choice if isinstance(self._choice, str) else None
+        return self._generate_state_key(field=name)
 
     def acts_on(self, node: nn.Module) -> bool:
         """Whether this NeuralODE or field is the one that the callback constrains."""
@@ -174,10 +178,8 @@ class TorusRegularizer(host.Callback):
                 return
             node = host.find_field(pl_module, self._choice)
             if host.is_first_twin(trainer, self, TorusRegularizer, lambda twin: twin.acts_on(node)):
-                watch, saved = (
-                    SolverWatch(node, *self._steps),
-                    host.averaged(trainer, pl_module, node),
-                )
+                watch = SolverWatch(node, *self._steps)
+                saved = host.averaged(trainer, pl_module, node)
                 self.keeper = Keeper(watch, saved, self._aim.forcing, self._every)
                 self._arm(self.keeper)
                 host.filter_saved_weights(trainer, self._saved)
@@ -276,11 +278,8 @@ class TorusRegularizer(host.Callback):
         if state_dict["format"] > FORMAT:
             raise ValueError("This checkpoint is from a later torchdyn-torus. Upgrade the package.")
         if state_dict["format"] == 1:
-            step = state_dict["step"]
-            state_dict = state_dict | {
-                "spans": [] if step is None else [[0, *[step] * 3]],
-                "holding": False,
-            }
+            spans = [] if state_dict["step"] is None else [[0, *[state_dict["step"]] * 3]]
+            state_dict = state_dict | {"spans": spans, "holding": False}
         self._resumed = state_dict
 
     @property
@@ -298,6 +297,7 @@ class TorusRegularizer(host.Callback):
                 (latent or aim).identify(*as_arguments(everyones))
         if latent is not None:
             aim.adopt(lambda: latent.findings(model, host.find_field(model, self._choice)))
+            aim.agree(trainer)
 
     def _arm(self, keeper: Keeper) -> None:
         if self._aim.projector is not None:
