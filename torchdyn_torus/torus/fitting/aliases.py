@@ -14,24 +14,13 @@ from .search import MAX_SAMPLES, Search
 RULED_OUT = 2 * math.log(100)
 # Moves from an alias to a better one, at most.
 MOVES = 8
-# Intervals lie on a grid if they are whole numbers of steps to within this share of a step.
-ON_GRID = 0.01
-
-
-def nyquist(samples: Samples) -> float:
-    """π over the step of the grid that the times lie on, or infinity if there is none."""
-    steps = samples.gaps / samples.gaps.min()
-    if (steps - steps.round()).abs().max() > ON_GRID:
-        return math.inf
-    return math.pi * float(steps.round().sum() / samples.gaps.sum())
 
 
 def settled(search: Search, model: Model) -> tuple[LinearFit, Tensor, list[float]]:
     """The final fit at the best alias, the samples it rests on, and the aliases still possible."""
     fit, kept = search.finish(model)
     # On a grid every frequency has exact aliases, and the lowest is taken.
-    limit = nyquist(search.samples)
-    shifts = [echo for echo in search.band.echoes if echo < limit]
+    shifts = [echo for echo in search.band.echoes if echo < search.samples.nyquist]
     if search.frequencies is not None or not shifts:
         return fit, kept, []
     for _ in range(MOVES):

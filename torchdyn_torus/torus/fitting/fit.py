@@ -81,7 +81,7 @@ def fit_torus(
         torus=torus,
         frequency_errors=errors / units.time,
         aliases=tuple(rival / units.time for rival in rivals),
-        nyquist=aliases.nyquist(samples) / units.time,
+        nyquist=samples.nyquist / units.time,
         phases=phases.where(owners[:, None] >= 0, math.nan),
         start_times=start_times,
         kind=search.holdout.kind,

@@ -42,29 +42,26 @@ class Band:
     truncated: bool = False
 
     @classmethod
-    def of(cls, samples: Samples, signal: Tensor) -> "Band":
-        """As far as the sampling can tell the frequencies of this signal apart."""
+    def of(cls, samples: Samples) -> "Band":
+        """As far as the sampling can tell frequencies apart."""
         step = math.pi / (OVERSAMPLING * float(samples.times.abs().max()))
         nyquist = math.pi / float(samples.gaps.median()) / step
         affordable = GRID_BUDGET / (nyquist * int((samples.lengths > 0).sum()))
-        # Twice the band, since an alias at ω folds the spectrum about ω/2. Even sampling ends
-        # the search in the first, short scan.
-        for reach in (1.01, min(max(affordable, 2), BEYOND_NYQUIST)):
-            wide = cls(step, 2 * min(MAX_GRID, int(reach * nyquist) + OVERSAMPLING))
-            places, heights = wide._window_peaks(samples)
-            # Heights are rough, so among like ones the least shifts come first.
-            highest = np.argsort(-heights.round(1), kind="stable")[:ECHOES]
-            echoes = step * np.union1d(places[:1], places[highest])
-            band = cls(step, wide.size // 2, tuple(echoes.tolist()), nyquist > MAX_GRID)
-            folds = (places[heights > ALIAS] // 2 + 1).astype(int)
-            if len(folds) and folds[0] < nyquist * ALIAS:
-                # Samples in bursts echo at low frequencies, yet resolve what moves within a burst.
-                power = band.power(signal, samples)
-                if power[: folds[0]].max() < ECHO * power.max():
-                    folds = folds[folds >= nyquist * ALIAS]
-            if len(folds):
-                return replace(band, size=int(folds[0]))
-        return band
+        reach = min(min(max(affordable, 2), BEYOND_NYQUIST) * nyquist, samples.nyquist / step)
+        # Twice the band, since an alias at ω folds the spectrum about ω/2.
+        wide = cls(step, 2 * min(MAX_GRID, int(reach) + OVERSAMPLING))
+        places, heights = wide._window_peaks(samples)
+        # Heights are rough, so among like ones the least shifts come first.
+        highest = np.argsort(-heights.round(1), kind="stable")[:ECHOES]
+        echoes = step * np.union1d(places[:1], places[highest])
+        band = cls(step, wide.size // 2, tuple(echoes.tolist()), nyquist > MAX_GRID)
+        folds = (places[heights > ALIAS] // 2 + 1).astype(int)
+        if len(folds) and folds[0] < nyquist * ALIAS:
+            # Samples in bursts echo at low frequencies, yet resolve what moves within a burst.
+            power = band.power(prepared(samples.values, samples), samples)
+            if power[: folds[0]].max() < ECHO * power.max():
+                folds = folds[folds >= nyquist * ALIAS]
+        return replace(band, size=int(folds[0])) if len(folds) else band
 
     def _window_peaks(self, samples: Samples) -> tuple[np.ndarray, np.ndarray]:
         """The places and heights of the high peaks in the sampling's own spectrum."""
@@ -80,7 +77,7 @@ class Band:
         middle = self.size // 2
         points = (samples.times * self.step).numpy()
         strengths = signal.numpy().T * np.exp(-1j * middle * points)
-        plan = finufft.Plan(1, (self.size,), eps=1e-5, isign=-1, nthreads=1)
+        plan = finufft.Plan(1, (self.size,), eps=1e-5, isign=-1, nthreads=1, upsampfac=1.25)
         power = np.zeros(self.size)
         ends = samples.lengths.cumsum(0).tolist()
         for end, length in zip(ends, samples.lengths.tolist(), strict=True):

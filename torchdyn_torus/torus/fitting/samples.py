@@ -1,5 +1,6 @@
 """All samples in one flat, standardised table, and a model of them."""
 
+import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -21,6 +22,8 @@ CHUNK = 2**19
 CLIP = 2.0
 # A channel moves with the torus if that carries more than this share of its noise's variance.
 MOVING = 0.1
+# Times lie on a grid if their intervals are whole numbers of steps, to this share of a step.
+ON_GRID = 0.01
 
 
 @dataclass(frozen=True)
@@ -70,6 +73,14 @@ class Samples:
         """The positive intervals between consecutive samples of a recording."""
         gaps = self.times.diff()
         return gaps[(self.owners.diff() == 0) & (gaps > 0)]
+
+    @cached_property
+    def nyquist(self) -> float:
+        """π over the step of the grid that the times lie on, or infinity if there is none."""
+        steps = self.gaps / self.gaps.min()
+        if (steps - steps.round()).abs().max() > ON_GRID:
+            return math.inf
+        return math.pi * float(steps.round().sum() / self.gaps.sum())
 
     @cached_property
     def blocks(self) -> Tensor:

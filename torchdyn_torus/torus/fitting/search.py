@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..series import MAX_DIM
 from . import lattice, modes, periodogram, seeds
-from .holdout import Forecast, Holdout
+from .holdout import MIN_RECORDINGS, Forecast, Holdout
 from .locate import relocate
 from .outliers import inliers
 from .refine import STEPS, LinearFit, fit_coefficients, refine
@@ -57,7 +57,7 @@ class Search:
     Attributes:
         frequencies: Those to hold fixed, if any.
         few: The recordings that the search runs on.
-        strongest: The frequency of their highest peak.
+        strongest: The frequency of their highest peak, where they are enough to be held out whole.
         partial: Whether the channels may show only part of the state.
     """
 
@@ -71,9 +71,10 @@ class Search:
     @classmethod
     def over(cls, samples: Samples, frequencies: Tensor | None) -> "Search":
         few = samples[samples.owners % -(-samples.count // MAX_RECORDINGS) == 0]
-        signal = periodogram.prepared(few.values, few)
-        band = periodogram.Band.of(few, signal)
-        strongest = band.step * int(band.power(signal, few).argmax())
+        band, strongest = periodogram.Band.of(few), math.inf
+        if samples.count >= MIN_RECORDINGS:
+            power = band.power(periodogram.prepared(few.values, few), few)
+            strongest = band.step * int(power.argmax())
         return cls(samples, frequencies, few, band, strongest)
 
     @cached_property

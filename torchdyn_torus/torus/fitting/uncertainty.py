@@ -1,16 +1,16 @@
 """How far a fit's frequencies and forecasts may be from the truth, to first order in the noise."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 import torch
-from einops import einsum
+from einops import einsum, rearrange
 from scipy import stats
 from torch import Tensor
 
 from .. import fourier
 from . import modes
-from .refine import RIDGE, LinearFit, Linearisation, fit_coefficients, whiten
+from .refine import RIDGE, LinearFit, Linearisation, whiten
 from .samples import CHUNK, Samples
 
 # Residuals count as correlated once independent ones would scatter so much this rarely.
@@ -47,7 +47,6 @@ class Uncertainty:
         for rows in torch.arange(len(times)).split(max(1, CHUNK // width)):
             theta = model.phases[owners[rows]] + times[rows, None] * model.frequencies
             effects = self._effects(theta, owners[rows], times[rows])
-            effects = effects - model.at(theta, self._absorbed)
             drift = (effects @ covariance * effects).sum(-1)
             parts.append(drift + inflation.mean() * self._at_known_frequencies(theta, owners[rows]))
         # Once the phase is lost, the error is that between two unrelated points of the torus.
@@ -67,27 +66,27 @@ class Uncertainty:
         return self._system.eliminate_phases(RIDGE)[0][..., :-1]
 
     def _effects(self, theta: Tensor, owners: Tensor, times: Tensor) -> Tensor:
-        """∂x/∂ω with the phases following, (points, state, dim)."""
-        tangents = self.fit.model.tangents(theta)
-        return tangents * times[:, None, None] - tangents @ self._follow[owners]
-
-    @cached_property
-    def _sample_effects(self) -> Tensor:
-        samples = self.samples
-        return self._effects(self.fit.model.angles(samples), samples.owners, samples.times)
+        """∂x/∂ω with the phases and the coefficients following, (points, state, dim)."""
+        model = self.fit.model
+        slopes = fourier.gradient(model.coefficients, model.wavevectors)
+        tangents, absorbed = model.at(theta, torch.stack([slopes, self._absorbed], 1)).unbind(1)
+        return tangents * times[:, None, None] - tangents @ self._follow[owners] - absorbed
 
     @cached_property
     def _absorbed(self) -> Tensor:
-        """The part of those effects that the coefficients take over, (basis, state, dim)."""
-        signals = (replace(self.samples, values=part) for part in self._sample_effects.unbind(-1))
-        fits = (fit_coefficients(self.fit.model, signal) for signal in signals)
-        return torch.stack([fit.model.coefficients for fit in fits], -1)
+        """How far the best coefficients move back as ω moves, (basis, state, dim)."""
+        model, system = self.fit.model, self._system
+        phases, frequencies = system.absorbed.chunk(2, 1)
+        whitened = frequencies.sum(0) - einsum(self._follow, phases, "r k j, r k p -> j p")
+        whitened = rearrange(whitened, "j (c basis) -> c basis j", c=len(model.noise))
+        solved = torch.linalg.solve_triangular(self.fit.factor.mT, whitened, upper=True)
+        return solved.transpose(0, 1) * model.noise[:, None]
 
     @cached_property
     def _frequency_covariance(self) -> tuple[Tensor, Tensor]:
         """That of independent noise, and the factor by which each variance is really larger."""
         model, samples = self.fit.model, self.samples
-        design = self._sample_effects - model.at(model.angles(samples), self._absorbed)
+        design = self._effects(model.angles(samples), samples.owners, samples.times)
         weighted = design * (samples.weights / model.noise**2)[..., None]
         information = einsum(weighted, design, "s c i, s c j -> i j")
         covariance = torch.linalg.pinv(information, hermitian=True)
