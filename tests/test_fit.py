@@ -152,6 +152,13 @@ def test_many_channels():
     assert (fit.predict(t) - x).square().mean().sqrt() < 0.01
 
 
+def test_more_recordings_than_the_search_takes():
+    t, x = record(ROTORS, 601, 12)
+    fit = fit_torus(t, x)
+    assert_finds(fit, ROTORS.frequencies, 1e-3)
+    assert (fit.predict(t) - x).square().mean((1, 2)).sqrt().max() < 0.03
+
+
 def test_errors_of_samples_weigh_them():
     sigma = torch.where(torch.rand(2000) < 0.8, 0.5, 0.01).double()
     x = (1.3 * T).cos() + sigma * torch.randn(2000)

@@ -18,7 +18,7 @@ MOVES = 8
 
 def settled(search: Search, model: Model) -> tuple[LinearFit, Tensor, list[float]]:
     """The final fit at the best alias, the samples it rests on, and the aliases still possible."""
-    fit, kept = search.finish(model)
+    fit, kept = search.finish(search.widened(model))
     # On a grid every frequency has exact aliases, and the lowest is taken.
     shifts = [echo for echo in search.band.echoes if echo < search.samples.nyquist]
     if search.frequencies is not None or not shifts:

@@ -1,7 +1,7 @@
 """Builds a torus one angle at a time, for as long as its held-out forecasts improve."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain
 
@@ -56,7 +56,7 @@ class Search:
 
     Attributes:
         frequencies: Those to hold fixed, if any.
-        few: The recordings that the search runs on.
+        few: The recordings that the search runs on, numbered among themselves.
         strongest: The frequency of their highest peak, where they are enough to be held out whole.
         partial: Whether the channels may show only part of the state.
     """
@@ -70,7 +70,9 @@ class Search:
 
     @classmethod
     def over(cls, samples: Samples, frequencies: Tensor | None) -> "Search":
-        few = samples[samples.owners % -(-samples.count // MAX_RECORDINGS) == 0]
+        stride = _stride(samples)
+        few = samples[samples.owners % stride == 0]
+        few = replace(few, owners=few.owners // stride, count=-(-samples.count // stride))
         band, strongest = periodogram.Band.of(few), math.inf
         if samples.count >= MIN_RECORDINGS:
             power = band.power(periodogram.prepared(few.values, few), few)
@@ -88,7 +90,7 @@ class Search:
     @cached_property
     def constant(self) -> Candidate:
         """The model with no angle, which any torus must beat."""
-        mean = Model.constant(self.samples)
+        mean = Model.constant(self.few)
         for _ in range(2):
             mean = fit_coefficients(mean, self.train[inliers(mean, self.train)]).model
         return self._judged(mean)
@@ -120,11 +122,18 @@ class Search:
                 break
         return best
 
+    def widened(self, model: Model) -> Model:
+        """A model of the search, with phases for all the recordings."""
+        stride, count = _stride(self.samples), self.samples.count
+        if count == 1:
+            return model
+        model = replace(model, phases=model.phases.repeat_interleave(stride, 0)[:count])
+        fitted = replace(self.train, owners=self.train.owners * stride, count=count)
+        return relocate(model, self.samples, fitted)
+
     def finish(self, model: Model) -> tuple[LinearFit, Tensor]:
-        """Fit the model to all the samples. Returns it and which samples it rests on."""
+        """Fit a widened model to all the samples. Returns it and which samples it rests on."""
         samples = self.samples
-        if samples.count > 1:
-            model = relocate(model, samples, self.train)
         size = len(model.wavevectors)
         for _ in range(modes.ROUNDS):
             kept = inliers(model, samples)
@@ -245,3 +254,8 @@ class Search:
         turn = SLOWEST_BEAT if self.partial else math.pi
         close = lattice.relations(model, turn / self.train.span).abs().sum(1) <= 2
         return bool(close.any()) and not model.embeds
+
+
+def _stride(samples: Samples) -> int:
+    """The search takes one recording in this many."""
+    return -(-samples.count // MAX_RECORDINGS)
