@@ -78,6 +78,17 @@ def test_base_frequencies_of_one_channel(signal, frequencies):
     assert_finds(fit_torus(T, noisy(signal)), frequencies, 2e-4)
 
 
+def test_a_ratio_that_chance_would_give_is_no_lock():
+    a, b = 1.05 * T[:600], 1.7505 * T[:600]
+    x = a.cos() + 0.7 * b.cos() + 0.3 * (2 * a).cos() + 0.2 * (a + b).cos()
+    assert_finds(fit_torus(T[:600], noisy(x, 0.3)), [1.05, 1.7505], 3e-3)
+
+
+def test_a_comb_of_harmonics_is_a_cycle_even_without_its_first_teeth():
+    x = sum((1.1 * k * T + k * k).cos() for k in (3, 4, 5))
+    assert_finds(fit_torus(T, noisy(x, 0.3)), [1.1], 2e-4)
+
+
 def test_nightly_samples_do_not_give_an_alias():
     nights = (torch.rand(3000) < 0.15).nonzero()[:, 0].double()
     t = nights + 0.08 * torch.randn_like(nights)

@@ -8,6 +8,7 @@ from itertools import chain
 import torch
 from torch import Tensor
 
+from .. import fourier
 from ..series import MAX_DIM
 from . import lattice, modes, periodogram, seeds
 from .holdout import MIN_RECORDINGS, Forecast, Holdout
@@ -36,8 +37,12 @@ UNEXPLAINED = 0.3
 LOCKED = 0.7
 # Nor are the angles locked if k·ω is this many standard errors from zero.
 SLIP = 3.5
-# The order |k| up to which two bare tones are taken for a cycle without its fundamental: 2:3.
+# Any two frequencies are near some ratio such as 5:8. Beyond 1:n and this order, which is 2:3, a
+# relation must hold so closely that chance would give one this rarely, or must forecast better.
 SIMPLE_RATIO = 5
+COINCIDENCE = 0.01
+# Unless one tone for each angle carries less than this share of the power, as in a pulse.
+TONAL = 0.8
 # Two tones in shared channels count as two if they drift this many radians apart in a recording.
 SLOWEST_BEAT = 1.0
 
@@ -232,17 +237,19 @@ class Search:
         """Whether k·ω is more likely small than zero, where no other recordings can tell."""
         if self.holdout.short:
             return False
-        # Two tones are often near some ratio such as 5:8. A cycle would have other harmonics too.
-        orders = relation[relation != 0].abs()
-        bare = len(locked.model.wavevectors) <= free.model.dim + 1
-        if bare and orders.min() > 1 and orders.sum() > SIMPLE_RATIO:
-            return True
-        if free.forecast.gain_over(locked.forecast, self.holdout.blocks)[0] <= 0:
-            return False
         train = self.train[inliers(free.model, self.train)]
         fit = self._refine(free.model, train, STEPS)
-        error = (relation * Uncertainty(fit, train, False).frequency_errors).norm()
-        return bool((relation.double() @ fit.model.frequencies).abs() > SLIP * error)
+        slack = SLIP * float((relation * Uncertainty(fit, train, False).frequency_errors).norm())
+        omega, orders = fit.model.frequencies, relation[relation != 0].abs()
+        gain, error = locked.forecast.gain_over(free.forecast, self.holdout.blocks)
+        if (relation.double() @ omega).abs() > slack:
+            return gain < 0
+        # Near zero, the k·ω of orders up to n lie about 2ω/n apart.
+        chance = slack * orders.sum() / omega.abs().mean()
+        simple = orders.min() == 1 or orders.sum() <= SIMPLE_RATIO
+        powers = fourier.pairs(fit.model.coefficients).square().sum((1, 2))
+        comb = powers.topk(len(omega)).values.sum() < TONAL * powers.sum()
+        return bool(not (simple or comb) and chance > COINCIDENCE and gain < CONFIDENCE * error)
 
     def is_family(self, model: Model) -> bool:
         """Whether an angle merely stands in for the amplitude of another.
