@@ -290,3 +290,14 @@ def test_published_periods_of_a_cepheid(data):
     t, magnitude, error = np.loadtxt(data / "cepheid.txt", skiprows=1).T
     periods = fit_torus(t, magnitude, sigma=error).torus.periods
     assert periods.tolist() == pytest.approx([3.8928031, 2.7963769], rel=1e-5)
+
+
+def test_clean_pieces_of_a_spiky_cycle_give_one_frequency_and_lose_no_sample():
+    fit = fit_torus(*record(SYSTEMS["relaxation"], noise=0, seed=1))
+    assert fit.torus.periods.tolist() == pytest.approx([8.8590955], rel=1e-4)
+    assert fit.outlying_share == 0
+
+
+def test_huge_tones_that_cancel_do_not_stand_in_for_a_transient():
+    with pytest.raises(NoTorusError, match="transients"):
+        fit_torus(*record(SYSTEMS["repressilator"], samples=41, kick=0.2))

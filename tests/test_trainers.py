@@ -1,6 +1,5 @@
 """The regulariser under the Trainers that people configure."""
 
-
 import lightning
 import pytest
 import torch

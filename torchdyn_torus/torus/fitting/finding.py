@@ -45,7 +45,11 @@ def find(samples: Samples, frequencies: Tensor | None, dim: int | None) -> Findi
         raise
     # More than twice as many channels as angles nearly always show them all.
     room = dim is None and model.dim < MAX_DIM and channels <= 2 * (model.dim + 1)
-    if room and verdict.whiteness(model, whole.train).min() < WHITE:
+    if (
+        room
+        and first.evidence.error > verdict.NEGLIGIBLE
+        and verdict.whiteness(model, whole.train).min() < WHITE
+    ):
         with suppress(NoTorusError):
             if (wider := partial.run(dim)).model.dim > model.dim:
                 return _judged(partial, wider, dim)

@@ -6,7 +6,7 @@ import torch
 from scipy.spatial import KDTree
 from torch import Tensor
 
-from .samples import NOISE_FLOOR, Model, Samples
+from .samples import Model, Samples
 
 # A sample is an outlier this many standard deviations out: one in two million of Gaussian noise.
 SAMPLE_LIMIT = 5.0
@@ -16,6 +16,9 @@ RECORDING_LIMIT = 3.0
 MIN_RECORDINGS = 4
 # Samples at nearby phases that a suspect is compared with.
 NEIGHBOURS = 16
+# Clean data is judged as if it had this much noise, in units of its spread. Otherwise the parts of
+# a torus that still lack modes are set aside, and so never get them.
+LEAST_DEVIATION = 4e-3
 # The median of |N(0, 1)|.
 MEDIAN_DEVIATION = 0.6745
 
@@ -44,7 +47,7 @@ def inliers(model: Model, samples: Samples) -> Tensor:
 
 
 def _deviation(sizes: Tensor, axis: int) -> Tensor:
-    return (sizes.nanmedian(axis).values / MEDIAN_DEVIATION).clamp(min=NOISE_FLOOR)
+    return (sizes.nanmedian(axis).values / MEDIAN_DEVIATION).clamp(min=LEAST_DEVIATION)
 
 
 def _ordinary_recordings(sizes: Tensor, samples: Samples) -> Tensor:

@@ -45,6 +45,8 @@ COINCIDENCE = 0.01
 TONAL = 0.8
 # Two tones in shared channels count as two if they drift this many radians apart in a recording.
 SLOWEST_BEAT = 1.0
+# No torus that the recordings cover has this many times their variance.
+INFLATED = 4.0
 
 
 @dataclass(frozen=True)
@@ -260,7 +262,10 @@ class Search:
         """
         turn = SLOWEST_BEAT if self.partial else math.pi
         close = lattice.relations(model, turn / self.train.span).abs().sum(1) <= 2
-        return bool(close.any()) and not model.embeds
+        # Such tones can also be huge, and cancel at the few phases that the recordings visit.
+        variance = model.coefficients[1:].square().sum() / 2
+        inflated = variance > INFLATED * self.train.values.var(0).sum()
+        return bool(close.any()) and (bool(inflated) or not model.embeds)
 
 
 def _stride(samples: Samples) -> int:
