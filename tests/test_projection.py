@@ -9,11 +9,12 @@ from torch.nn.utils import parameters_to_vector
 from torch.testing import assert_close
 from torchdyn.nn import DepthCat
 
-from torchdyn_torus import NoTorusError, ProjectionWarning, Torus, project
+from torchdyn_torus import NoTorusError, ProjectionWarning, Torus, fit_torus, project
 from torchdyn_torus.fields import Field, runge_kutta
 from torchdyn_torus.torus.projecting import kernel, tube
 
-from systems import SYSTEMS, forecast_error, rotors
+from forecast import torus_alone
+from systems import STEP, SYSTEMS, forecast_error, record, rotors
 from training import network, neural_ode
 
 
@@ -105,6 +106,24 @@ def test_any_module_is_projected_and_otherwise_untouched(circle, build):
     assert torch.equal(state, torch.get_rng_state())
     assert all(part.training and not getattr(part, "nfe", 0) for part in module.modules())
     assert all(parameter.grad is None for parameter in module.parameters())
+
+
+def test_a_noisy_relaxation_cycle_is_followed_as_well_as_it_was_fitted():
+    system, net = SYSTEMS["relaxation"], network(2)
+    project(net, fit_torus(*record(system)).torus, step=STEP)
+    assert forecast_error(system, net) < 1.3 * torus_alone(system, seed=0)
+
+
+def test_the_lock_holds_over_hundreds_of_cycles(clifford):
+    net = network(4, 32)
+    project(net, clifford, step=0.25)
+    start = clifford(math.tau * torch.rand(16, 2))
+    with torch.no_grad():
+        early = runge_kutta(net, start, 0.25, 100)
+        late = runge_kutta(net, early, 0.25, 8000)
+    turned = 2000 * clifford.frequencies
+    lead = clifford.phase(late.double()) - clifford.phase(early.double()) - turned
+    assert (lead.sin().mean(0) / turned).abs().max() < 5e-6
 
 
 def test_it_works_inside_validation(circle):

@@ -2,10 +2,12 @@
 
 import logging
 import math
+import os
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
+from unittest.mock import patch
 
 import lightning
 import torch
@@ -15,6 +17,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from torchdyn.core import NeuralODE
 
 from ..errors import ProjectionWarning
+from ..plugins.entry import VARIABLE
 from ..plugins.regularizer import TorusRegularizer
 
 PLAIN, REGULARISED = "without the callback", "with the callback"
@@ -120,10 +123,10 @@ def forecast_error(guess: Tensor, truth: Tensor) -> float:
 
 @contextmanager
 def _quietly() -> Iterator[None]:
-    """Without Lightning's advice on a Trainer that the user did not write."""
+    """Without Lightning's advice, or the entry point's callbacks, on a Trainer that is ours."""
     logging.disable(logging.INFO)
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), patch.dict(os.environ, {VARIABLE: "off"}):
             warnings.filterwarnings("ignore", module="lightning")
             warnings.simplefilter("ignore", ProjectionWarning)
             yield

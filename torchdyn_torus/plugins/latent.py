@@ -15,7 +15,7 @@ from ..torus.fitting.recordings import read
 from ..torus.identification import Findings
 from ..torus.projecting.attractor import Attractor
 from ..torus.series import Torus
-from ..torus.suitability import check_suitable
+from ..torus.suitability import check_suitable, doubt
 from . import host
 from .solver import SolverWatch
 
@@ -63,7 +63,8 @@ class Latent:
         # The model is only looked at. cuDNN's recurrent layers have no gradient in that mode.
         with Field(model).borrowed(), torch.backends.cudnn.flags(enabled=False):
             torus = latent.prescribe(self.encode, _others(model, node), self.simulator, _like(node))
-        return Findings([Attractor.of(torus, None, RADIUS)], self.simulator.fit)
+        fit = self.simulator.fit
+        return Findings([Attractor.of(torus, None, RADIUS, doubt(fit))], fit)
 
     def correct(
         self,

@@ -13,9 +13,11 @@ from torch import Tensor
 
 def basis(theta: Tensor, wavevectors: Tensor) -> Tensor:
     """1, cos k·θ, sin k·θ, ... along a new last axis that replaces the angles."""
-    angles = theta @ wavevectors.to(theta).T
-    waves = torch.stack([angles.cos(), angles.sin()], -1).flatten(-2)
-    return torch.cat([theta.new_ones(*theta.shape[:-1], 1), waves], -1)
+    # One sine serves all three, so the result is written once: cos x = sin(x + π/2).
+    rows = torch.nn.functional.pad(wavevectors.repeat_interleave(2, 0), (0, 0, 1, 0)).to(theta)
+    leads = theta.new_zeros(len(rows))
+    leads[0] = leads[1::2] = math.pi / 2
+    return torch.nn.functional.linear(theta, rows, leads).sin()
 
 
 def pairs(coefficients: Tensor) -> Tensor:

@@ -16,7 +16,7 @@ from .fitting import overlaps
 from .fitting.fit import TorusFit, fit_torus
 from .fitting.recordings import Recording, read
 from .projecting.attractor import Attractor
-from .suitability import check_suitable, tube_radius
+from .suitability import check_suitable, doubt, tube_radius
 from .transients.settling import settle
 
 # Recordings may hold transients when they typically start this many residuals from their fit.
@@ -87,7 +87,9 @@ def _single(
     if _has_transients(fit, recordings) and (found := _settled(recordings, forcing, options, fit)):
         return found
     check_suitable(fit)
-    return Findings([Attractor.of(fit.torus, forcing, tube_radius(fit))], fit, fit.states)
+    return Findings(
+        [Attractor.of(fit.torus, forcing, tube_radius(fit), doubt(fit))], fit, fit.states
+    )
 
 
 def _settled(

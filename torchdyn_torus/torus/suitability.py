@@ -31,3 +31,8 @@ def check_suitable(fit: TorusFit) -> None:
 
 def tube_radius(fit: TorusFit) -> float:
     return min(max(RADIUS, NOISE_COVER * fit.residual), MAX_RADIUS)
+
+
+def doubt(fit: TorusFit) -> float:
+    """The greatest relative error of the frequencies."""
+    return float((fit.frequency_errors / fit.torus.frequencies).max())

@@ -25,6 +25,7 @@ class Attractor:
 
     Attributes:
         forced: Whether its last channels are a clock.
+        doubt: The relative error of its frequencies, or 0 where that is not known.
         rate: The slowest rate at which transients were seen to decay, or None.
         transients: Their law and the states that they start from, or None.
     """
@@ -32,19 +33,22 @@ class Attractor:
     torus: Torus
     radius: float
     forced: bool
+    doubt: float = 0.0
     rate: float | None = None
     transients: tuple[Law, Tensor] | None = None
 
     @classmethod
     @torch.no_grad()
-    def of(cls, torus: Torus, forcing: float | None, radius: float = RADIUS) -> "Attractor":
+    def of(
+        cls, torus: Torus, forcing: float | None, radius: float = RADIUS, doubt: float = 0.0
+    ) -> "Attractor":
         """With a copy of the torus, or a `NoTorusError` if no field can hold it."""
         torus = Torus.from_series(torus.frequencies, torus.wavevectors, torus.coefficients)
         if forcing is not None:
             _set_clock(torus, forcing)
         if reason := obstruction(torus):
             raise NoTorusError(reason)
-        return cls(torus, radius, forcing is not None)
+        return cls(torus, radius, forcing is not None, doubt)
 
     def state_dict(self) -> dict[str, Any]:
         transients = self.transients and (vars(self.transients[0]), self.transients[1])
@@ -54,7 +58,9 @@ class Attractor:
     def from_state_dict(cls, state: dict[str, Any]) -> "Attractor":
         transients = state["transients"] and (Law(**state["transients"][0]), state["transients"][1])
         torus = Torus.from_series(**state["torus"])
-        return cls(torus, state["radius"], state["forced"], state["rate"], transients)
+        return cls(
+            torus, state["radius"], state["forced"], state["doubt"], state["rate"], transients
+        )
 
 
 def _set_clock(torus: Torus, forcing: float) -> None:

@@ -25,6 +25,9 @@ FIRST_DAMPING = 1e-2
 MOST_DAMPING = 1e3
 # Held points give way to the tube: they are damped by this share.
 HELD_DAMPING = 1e-3
+# Misses count relative to the local speed, since phase is lost where the state creeps. This share
+# of the typical speed is added to it.
+CREEP = 0.05
 # The field is held at this many points or more, scattered by this share of the spread, since
 # orbits pass beside the given states.
 LEAST_HELD = 1024
@@ -102,6 +105,8 @@ class Descent:
         # nearly always be orthogonal to it.
         aims = _unit_length((self.field(states) - targets) / self.unit)
         directions = _unit_length(aims + self._random_directions(states)) / self.unit
+        speeds = (targets / self.unit).norm(dim=1, keepdim=True) / self.speed
+        directions = directions / (speeds + CREEP)
         rows = self.kernel.rows(states, directions)
         misses = ((rows.values - targets) * directions).sum(1)
         start = self.field.copy_weights()

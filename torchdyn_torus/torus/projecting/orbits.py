@@ -43,9 +43,11 @@ class Orbits:
     furthest: float
 
 
-def follow(field: Field, tubes: Sequence[Tube], stepping: Stepping | None) -> Orbits:
+def follow(
+    field: Field, tubes: Sequence[Tube], stepping: Stepping | None, lengthen: int = 1
+) -> Orbits:
     """Integrate in each tube with these steps, or with steps too fine to matter."""
-    each = [_follow(field, tube, stepping) for tube in tubes]
+    each = [_follow(field, tube, stepping, lengthen) for tube in tubes]
     worst = torch.tensor([(one.relative, one.distance, one.furthest) for one in each]).amax(0)
     return Orbits(torch.cat([one.drift for one in each]), *worst.tolist())
 
@@ -55,10 +57,10 @@ def exact_stepping(torus: Torus, rate: float = 0.0) -> Stepping:
     return Stepping("rk4", STEP_ANGLE / max(fastest_rate(torus), rate))
 
 
-def _follow(field: Field, tube: Tube, stepping: Stepping | None) -> Orbits:
+def _follow(field: Field, tube: Tube, stepping: Stepping | None, lengthen: int) -> Orbits:
     torus, stepping = tube.torus, stepping or exact_stepping(tube.torus, tube.rate)
     duration = max(TURNS * math.tau / tube.speed, DECAYS / tube.rate)
-    between = math.ceil(min(duration / stepping.size, MAX_STEPS) / STOPS)
+    between = lengthen * math.ceil(min(duration / stepping.size, MAX_STEPS) / STOPS)
     places = torch.arange(ON_TORUS + ON_WALL)
     offsets = tube.normals(places, torch.Generator().manual_seed(0)) * (places >= ON_TORUS)[:, None]
     x, path = ((tube.here.states[places] + offsets) * tube.unit).to(field.device, field.dtype), []

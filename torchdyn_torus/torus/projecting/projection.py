@@ -38,6 +38,11 @@ MAX_HELD = 20_000
 # Rounds of the frequency lock, and the relative drift at which it is done.
 LOCK_ROUNDS = 8
 LOCKED = 3e-6
+# Orbits of a few turns misjudge the drift by up to this much. Where the torus's frequencies are
+# known better, the lock ends with a few rounds on orbits that are this many times as long.
+SHORT_SIGHT = 5e-5
+LONGER = 8
+LONG_ROUNDS = 2
 # A projection has failed if orbits end further from the torus than this share of the tube's
 # radius, or drift by more than this.
 MAX_DISTANCE = 0.5
@@ -174,7 +179,12 @@ class Projector:
         before = descent.residual()
         measure = partial(follow, field, self.tubes, stepping)
         orbits = self._descend(descent, measure)
-        orbits = self._lock(descent, measure, orbits) if self.options.lock else orbits
+        if self.options.lock:
+            orbits = self._lock(descent, measure, orbits, LOCK_ROUNDS)
+            precise = min(one.doubt for one in self.attractors) < SHORT_SIGHT
+            if precise and orbits.relative < MAX_DRIFT:
+                measure = partial(measure, lengthen=LONGER)
+                orbits = self._lock(descent, measure, measure(), LONG_ROUNDS)
         measured = self.attractors[0].rate
         result = Projection(
             failure=None,
@@ -218,14 +228,14 @@ class Projector:
                 break
         return residual
 
-    def _lock(self, descent: Descent, measure: Measure, orbits: Orbits) -> Orbits:
+    def _lock(self, descent: Descent, measure: Measure, orbits: Orbits, rounds: int) -> Orbits:
         """Cancel the measured drift by Broyden's method, along one lever for each frequency."""
         field = descent.field
         if not orbits.relative > LOCKED:
             return orbits
         levers = descent.levers(self.tubes)
         response = torch.eye(len(levers), dtype=torch.float64)
-        for _ in range(LOCK_ROUNDS):
+        for _ in range(rounds):
             start = field.copy_weights()
             pulls = -torch.linalg.solve_ex(response, orbits.drift)[0]
             for pull, lever in zip(pulls.tolist(), levers, strict=True):

@@ -10,6 +10,7 @@ from torch import Tensor
 from ...forcing import CLOCK
 from .. import fourier
 from ..series import Torus, left_inverse
+from .smoothing import smoothed
 
 # Phases at which the torus's geometry is computed once, by dimension.
 POOL = {1: 2048, 2: 4096, 3: 8192}
@@ -18,6 +19,8 @@ REACH_SHARE = 0.5
 REACH_POINTS = 512
 # It is never narrowed to less than this share of its radius.
 NARROWEST = 0.1
+# Detail along a cycle is smoothed away below this share of the radius.
+BLUR = 0.2
 # The default rate of attraction, as a share of the rate at which the state typically turns.
 RATE_SHARE = 0.5
 
@@ -56,6 +59,7 @@ class Tube:
     """
 
     def __init__(self, torus: Torus, radius: float, rate: float | None, forced: bool) -> None:
+        torus = torus if forced else smoothed(torus, BLUR * radius)
         self.torus, self.radius, self.forced = torus, radius, forced
         self.unit, self.speed = torus.unit, torus.speed
         self.rate = RATE_SHARE * self.speed if rate is None else rate

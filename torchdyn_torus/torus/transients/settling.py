@@ -15,6 +15,7 @@ from ..projecting.attractor import Attractor
 from ..series import Torus
 from ..stability.newton import Effort, example_of, search
 from ..stability.normal import measure
+from ..suitability import doubt
 from .law import Law
 from .shooting import Shot, shoot
 
@@ -51,12 +52,15 @@ def settle(recordings: list[Recording], forcing: float | None, fit: TorusFit | N
     starts, ends = shot.paths[lasts + 1 - shot.owners.bincount()], shot.paths[lasts]
     torus, rate = _main_torus(shot.law, ends)
     _check(shot, torus, rate, starts, ends)
+    error = shot.residual / len(shot.paths) ** 0.5  # Roughly: it only decides how long to lock.
     if fit is not None and fit.kind == "long" and fit.torus.dim == torus.dim:
         ratios = fit.torus.frequencies[:, None] / torus.frequencies
         agreed = (ratios - 1).abs().min(0)
         if agreed.values.max() < AGREEMENT:
             torus.frequencies.copy_(fit.torus.frequencies[agreed.indices])
-    return replace(Attractor.of(torus, forcing), rate=rate, transients=(shot.law, starts))
+            error = doubt(fit)
+    attractor = Attractor.of(torus, forcing, doubt=error)
+    return replace(attractor, rate=rate, transients=(shot.law, starts))
 
 
 def _main_torus(law: Law, ends: Tensor) -> tuple[Torus, float]:
