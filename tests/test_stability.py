@@ -182,7 +182,8 @@ def test_a_network_agrees_with_a_long_orbit_and_keeps_its_dtype(clifford):
     torus = find_torus(node, clifford, tolerance=1e-7)
     frame = normal_frame(node, torus)
     assert (net[0].weight.dtype, node.vf.nfe) == (torch.float32, 0)
-    expected = qr_along_an_orbit(net.double(), torus(torch.zeros(2).double()), laps=1500)
+    # The two exponents are nearly equal, and an orbit takes long to tell them apart.
+    expected = qr_along_an_orbit(net.double(), torus(torch.zeros(2).double()), 0.1, laps=4000)
     assert_close(frame.exponents, expected[2:], atol=1e-3, rtol=0)
 
 
