@@ -37,7 +37,7 @@ class Latent:
                 "With encode, pass the recordings as the encoder reads them: shaped (batch, time, "
                 "channels), or as a list."
             )
-        self.shared_times = np.ndim(t[0]) == 0
+        self.shared_times = np.ndim(next(iter(t))) == 0
         self.identify(t, y, options["sigma"])
 
     def identify(self, t: Any, y: Any, sigma: Any) -> None:
