@@ -13,7 +13,7 @@ from scipy.interpolate import CubicSpline
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from torchdyn_torus import TorusRegularizer, WaveRegression, WaveScan
+from torchdyn_torus import TorusRegularizer, WaveRegression
 
 from systems import COUPLED, STEP, System, orbits, settled
 from training import network, neural_ode, trainer
@@ -48,22 +48,7 @@ class Regressing(nn.Module):
         return self.head(self.waves.spectrum(y, t, origin=0.0).coefficients.flatten(1))
 
 
-class Scanning(nn.Module):
-    """Scans a recording backwards, and on to the time 0."""
-
-    def __init__(self, channels: int, size: int) -> None:
-        super().__init__()
-        self.waves = WaveScan(channels, 32, max_frequency=4.0)
-        self.head = nn.Sequential(nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, size))
-
-    def forward(self, t: Tensor, y: Tensor) -> Tensor:
-        t, y = nn.functional.pad(-t.flip(1), (0, 1)), nn.functional.pad(y.flip(1), (0, 0, 0, 1))
-        observed = torch.ones_like(t, dtype=torch.bool)
-        observed[:, -1] = False
-        return self.head(self.waves(y, t, observed)[:, -1])
-
-
-ENCODERS = {"GRU": Recurrent, "WaveRegression": Regressing, "WaveScan": Scanning}
+ENCODERS = {"GRU": Recurrent, "WaveRegression": Regressing}
 
 
 class LatentODE(lightning.LightningModule):
@@ -142,13 +127,12 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, default=5)
     parser.add_argument("--steps", type=int, default=1000)
-    parser.add_argument("--encoders", nargs="+", default=list(ENCODERS), choices=list(ENCODERS))
     options = parser.parse_args()
     torch.set_num_threads(1)
     logging.disable(logging.INFO)
     warnings.filterwarnings("ignore", module="lightning")
     print("| Encoder | Plain | With the callback | Training time |\n" + "|---" * 4 + "|")
-    for name in options.encoders:
+    for name in ENCODERS:
         runs = [
             [run(name, seed, on, options.steps) for on in (0, 1)] for seed in range(options.seeds)
         ]
