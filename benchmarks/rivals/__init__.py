@@ -1,0 +1,1 @@
+"""Long forecasts by the regulariser and by its rivals, side by side."""

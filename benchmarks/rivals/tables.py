@@ -1,0 +1,136 @@
+"""The finished runs as the Markdown tables of docs/comparison.md."""
+
+import math
+from collections.abc import Iterable, Iterator
+from itertools import product
+from statistics import median
+
+from .cases import CASES
+from .neural import NEURAL
+from .results import Figures, Results
+from .schedule import (
+    FEW,
+    GOAL,
+    MANY,
+    PLAIN_ON_MANY,
+    REGULARISER,
+    REGULARISER_ON_FEW,
+    RIVALS,
+    TORUS,
+)
+from .scores import HORIZON, top_exponent
+from systems import future
+
+METHODS = (*RIVALS, TORUS, REGULARISER)
+# The targets, as the regulariser's figure over that of the best rival, the torus, plain training
+# and the fastest neural rival.
+OF_RIVAL, OF_TORUS, OF_PLAIN, OF_TIME = 0.5, 1.3, 1.25, 0.1
+
+
+def table(title: str, header: Iterable[str], rows: Iterable[Iterable[str]]) -> str:
+    names = [name[0].upper() + name[1:] for name in header]
+    lines = [f"| {' | '.join(cells)} |" for cells in (names, *rows)]
+    return "\n".join([f"### {title}\n", lines[0], "|---" * len(names) + "|", *lines[1:]])
+
+
+def number(value: float) -> str:
+    if not math.isfinite(value):
+        return "–" if math.isnan(value) else "∞"
+    return (f"{value:,.0f}" if 1e4 > abs(value) >= 9.95 else f"{value:#.2g}").replace("-", "−")
+
+
+def against(ratio: float, target: float) -> str:
+    """A ratio, in bold where it misses its target."""
+    text = f"{ratio:.2f}" if 0.1 <= ratio < 10 else number(ratio)
+    return text if ratio <= target else f"**{text}**"
+
+
+def figure(results: Results, system: str, method: str, name: str = "error") -> float:
+    """The median over the seeds that have the figure."""
+    values = (run.get(name, math.nan) for run in results.of(system, method).values())
+    return median([value for value in values if not math.isnan(value)] or [math.nan])
+
+
+def systems() -> Iterator[list[str]]:
+    for name, case in CASES.items():
+        sizes = (str(future(case.system, HORIZON).shape[-1]), str(case.dim), f"{case.noise:.0%}")
+        exponent = number(top_exponent(case, case.system.field, substeps=3))
+        yield [name, *sizes, exponent, "yes" if case.held_out else "no"]
+
+
+def by_method(results: Results, name: str, methods: Iterable[str]) -> Iterator[list[str]]:
+    for system in CASES:
+        yield [system, *(number(figure(results, system, method, name)) for method in methods)]
+
+
+def ratios(results: Results) -> Iterator[list[str]]:
+    for system in CASES:
+        errors = {method: figure(results, system, method) for method in METHODS}
+        ours, best = errors[REGULARISER], min(RIVALS, key=errors.get)
+        theirs = results.of(system, best)
+        runs = results.of(system, REGULARISER)
+        won = sum(run["error"] < theirs[seed]["error"] for seed, run in runs.items())
+        yield [
+            system,
+            best,
+            against(ours / errors[best], OF_RIVAL),
+            f"{won} of {len(runs)}",
+            against(ours / min(errors[method] for method in NEURAL), OF_RIVAL),
+            against(ours / errors[TORUS], OF_TORUS),
+            against(figure(results, system, REGULARISER, "cost"), OF_PLAIN),
+        ]
+
+
+def data_needed(results: Results) -> Iterator[list[str]]:
+    for system in CASES:
+        ours, plain = (figure(results, system, way) for way in (REGULARISER_ON_FEW, PLAIN_ON_MANY))
+        yield [system, number(ours), number(plain), against(ours / plain, 1)]
+
+
+def attempts(results: Results, system: str, seed: int, *methods: str) -> list[Figures]:
+    """The runs of some methods with any budget, the shortest first."""
+    runs = (
+        run
+        for (name, method, its_seed), run in results.runs.items()
+        if (name, its_seed) == (system, seed) and method.split(" for ")[0] in methods
+    )
+    return sorted(runs, key=lambda run: (run["time"], run["error"]))
+
+
+def arrival(runs: list[Figures]) -> tuple[float, str]:
+    """The time of the first run to reach the goal, and its description or the best miss's."""
+    arrived = [run for run in runs if run["error"] <= GOAL]
+    run = arrived[0] if arrived else min(runs, key=lambda run: run["error"])
+    text = f"{number(run['error'])} at {run['time']:,.0f}"
+    return (run["time"] if arrived else math.inf), text
+
+
+def race(results: Results, seeds: range) -> Iterator[list[str]]:
+    for system, seed in product(CASES, seeds):
+        rivals = attempts(results, system, seed, *NEURAL)
+        ours, our_run = arrival(attempts(results, system, seed, REGULARISER))
+        theirs, their_run = arrival(rivals)
+        if math.isinf(ours):
+            ratio = "neither arrives" if math.isinf(theirs) else "**lost**"
+        elif math.isinf(theirs):
+            ratio = f"under {math.ceil(100 * ours / rivals[-1]['time']) / 100:.2f}"
+        else:
+            ratio = against(ours / theirs, OF_TIME)
+        yield [system, str(seed), our_run, their_run, ratio]
+
+
+def tables(results: Results, seeds: range) -> Iterator[str]:
+    header = ("system", "channels", "frequencies", "noise", "top exponent", "held out")
+    yield table("Systems", header, systems())
+    yield table("Forecast error", ("system", *METHODS), by_method(results, "error", METHODS))
+    over = [f"over {what}" for what in ("its error", "the best neural error", "the torus's error")]
+    header = ("system", "best rival", over[0], "seeds won", *over[1:], "cost")
+    yield table("The regulariser against its targets", header, ratios(results))
+    header = ("system", f"regulariser, {FEW} recordings", f"plain, {MANY} recordings", "ratio")
+    yield table("Data needed", header, data_needed(results))
+    header = ("system", "seed", "regulariser", "neural rivals", "ratio of times")
+    yield table(f"Time to an error of {GOAL}", header, race(results, seeds))
+    for title, name in (("Phase drift", "drift"), ("One-step error", "one step")):
+        yield table(title, ("system", *METHODS), by_method(results, name, METHODS))
+    fields = [method for method in METHODS if method not in (TORUS, "extended DMD")]
+    yield table("Top exponent", ("system", *fields), by_method(results, "exponent", fields))
