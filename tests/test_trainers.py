@@ -8,7 +8,6 @@ from lightning.pytorch.callbacks import (
     LambdaCallback,
     ModelCheckpoint,
     StochasticWeightAveraging,
-    WeightAveraging,
 )
 from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.strategies import SingleDeviceStrategy
@@ -18,6 +17,9 @@ from torchdyn_torus import NormalFrameMonitor, TorusRegularizer
 
 from cycle import CIRCLE, GOOD, T, X, fit, holds_phase, learner, miss, same
 from training import DEFAULTS, Learner, loader, network
+
+WeightAveraging = getattr(lightning.pytorch.callbacks, "WeightAveraging", None)
+since_2_6 = pytest.mark.skipif(WeightAveraging is None, reason="it came with Lightning 2.6")
 
 
 def half_precision():
@@ -113,6 +115,7 @@ def copyable(kind=Learner):
     return model
 
 
+@since_2_6
 @pytest.mark.parametrize("weights_only", [False, True])
 @pytest.mark.parametrize("order", [1, -1])
 def test_weight_averaging_validates_saves_and_ends_projected(tmp_path, order, weights_only):
@@ -125,6 +128,7 @@ def test_weight_averaging_validates_saves_and_ends_projected(tmp_path, order, we
     assert holds_phase(model)
 
 
+@since_2_6
 def test_weight_averaging_resumes_like_an_unbroken_run(tmp_path):
     def run(*others, **options):
         callbacks = TorusRegularizer(torus=CIRCLE), WeightAveraging(), *others

@@ -14,7 +14,8 @@ from torch import Tensor
 def basis(theta: Tensor, wavevectors: Tensor) -> Tensor:
     """1, cos k·θ, sin k·θ, ... along a new last axis that replaces the angles."""
     # One sine serves all three, so the result is written once: cos x = sin(x + π/2).
-    rows = torch.nn.functional.pad(wavevectors.repeat_interleave(2, 0), (0, 0, 1, 0)).to(theta)
+    rows = wavevectors.to(theta).repeat_interleave(2, 0)
+    rows = torch.cat([rows.new_zeros(1, rows.shape[1]), rows])
     leads = theta.new_zeros(len(rows))
     leads[0] = leads[1::2] = math.pi / 2
     return torch.nn.functional.linear(theta, rows, leads).sin()
