@@ -12,7 +12,7 @@ from torchdyn_torus.fields import Field, linearised
 from torchdyn_torus.torus.transients.law import Law
 
 from cycle import fit, same
-from systems import STEP, SYSTEMS, forecast_error, orbits, record, two_rings
+from systems import STEP, SYSTEMS, duffing, forecast_error, orbits, record, two_rings
 from training import Learner, loader, network
 
 VAN_DER_POL = SYSTEMS["van der Pol"]
@@ -96,6 +96,11 @@ def test_an_attractor_that_is_too_rare_to_fit_is_left_as_trained():
     assert len(regularizer.tori) == 1
     assert error(net, on_rings((4, 0), 300)) < 0.1
     assert error(net, x[60:]) < 1.1 * error(plain, x[60:])
+
+
+def test_a_few_orbits_of_a_family_are_not_taken_for_attractors():
+    x = orbits(duffing(0), torch.tensor([[0.4, 0], [0.8, 0], [1.2, 0], [1.6, 0]]), 200)
+    assert TorusRegularizer(STEP * torch.arange(200), x + 0.01 * torch.randn_like(x)).tori == []
 
 
 def test_a_laws_slopes_are_its_jacobian():

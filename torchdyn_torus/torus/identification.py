@@ -28,6 +28,8 @@ LEAST_GAP = 0.15
 PROBES = 4096
 MAX_GROUPED = 1024
 MAX_ATTRACTORS = 4
+# It takes this many recordings on one torus to tell an attractor from one orbit of a family.
+WITNESSES = 3
 
 
 @dataclass(frozen=True)
@@ -125,15 +127,15 @@ def _by_group(
     recordings: list[Recording], forcing: float | None, options: Mapping[str, Any]
 ) -> Findings | None:
     """An attractor for each group of recordings that has one, provided that the largest has."""
-    groups, found = _groups(recordings), []
-    for group in groups[:MAX_ATTRACTORS] if len(groups) > 1 else ():
-        try:
-            found.append(_single(group, forcing, options))
-        except NoTorusError:
-            if not found:
-                return None
-    if not found:
+    groups, found = _groups(overlaps.join(recordings, options["shared_clock"])[0]), []
+    if len(groups) < 2:
         return None
+    for group in groups[:MAX_ATTRACTORS]:
+        if len(group) >= WITNESSES:
+            with suppress(NoTorusError):
+                found.append(_single(group, forcing, options))
+        if not found:
+            return None
     keep = torch.cat([recording.states for recording in recordings])
     return Findings([part.attractors[0] for part in found], found[0].fit, keep)
 
