@@ -49,6 +49,13 @@ def test_the_rate_needs_no_even_times_whole_states_or_units_of_size_1():
     assert 1e3 * float(callback.torus.frequencies) == pytest.approx(*VAN_DER_POL.frequencies, 1e-3)
 
 
+def test_given_frequencies_are_held_exactly_under_a_law():
+    t, x = record(VAN_DER_POL, samples=41, kick=0.2)
+    regularizer = TorusRegularizer(t, x, frequencies=VAN_DER_POL.frequencies)
+    assert regularizer.fit is None
+    assert tuple(regularizer.torus.frequencies.tolist()) == VAN_DER_POL.frequencies
+
+
 def test_a_few_long_recordings_give_the_rate_too():
     t, x = record(VAN_DER_POL, count=6, samples=500, kick=0.5)
     regularizer = TorusRegularizer(t, x)

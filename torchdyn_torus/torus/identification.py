@@ -16,6 +16,7 @@ from .fitting import overlaps
 from .fitting.fit import TorusFit, fit_torus
 from .fitting.recordings import Recording, read
 from .projecting.attractor import Attractor
+from .series import as_frequencies
 from .suitability import check_suitable, doubt, tube_radius
 from .transients.settling import settle
 
@@ -102,11 +103,15 @@ def _settled(
 ) -> Findings | None:
     with suppress(NoTorusError):
         attractor = settle(overlaps.join(recordings, options["shared_clock"])[0], forcing, fit)
-        torus, held = attractor.torus, options["frequencies"]
-        if held is not None and len(held := torch.as_tensor(held).reshape(-1)) == torus.dim:
-            torus.frequencies[torus.frequencies.argsort()] = held.double().sort().values
-        if options["dim"] in (None, torus.dim) and (held is None or len(held) == torus.dim):
-            return Findings([attractor])
+        torus = attractor.torus
+        if options["dim"] not in (None, torus.dim):
+            return None
+        if options["frequencies"] is not None:
+            held = as_frequencies(options["frequencies"])
+            if len(held) != torus.dim:
+                return None
+            torus.frequencies[torus.frequencies.argsort()] = held.sort().values
+        return Findings([attractor])
     return None
 
 
