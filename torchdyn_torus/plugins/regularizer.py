@@ -136,7 +136,7 @@ class TorusRegularizer(host.Callback):
     @property
     def torus(self) -> Torus | None:
         """The main torus, in the field's own state. None if there is none, or none yet."""
-        return self.tori[0] if self.tori else None
+        return next(iter(self.tori), None)
 
     @property
     def tori(self) -> list[Torus]:

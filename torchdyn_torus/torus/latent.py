@@ -18,6 +18,7 @@ from . import fourier
 from .embedding import obstruction
 from .fitting.fit import TorusFit
 from .fitting.recordings import Layout, Recording
+from .frames import orthonormal
 from .series import Torus
 
 Encode = Callable[[Any, Any], Any]
@@ -153,8 +154,7 @@ def prescribe(
         )
     low, high = _room(encode, weights, t, y, free)
     for shape in _shapes(observed, theta, int(free.sum())):
-        left, _, right = torch.linalg.svd(shape.T @ (z - z.mean(0))[:, free], full_matrices=False)
-        turned = shape @ left @ right
+        turned = shape @ orthonormal(shape.T @ (z - z.mean(0))[:, free])
         turned = (low + high) / 2 + (high - low) / 2 * turned / turned.abs().max()
         coefficients[:, free] = torch.linalg.lstsq(basis, turned).solution
         torus = Torus.from_series(observed.frequencies, wavevectors, coefficients)

@@ -76,7 +76,8 @@ def fit_torus(
     start_times = torch.stack([_first_time(recording) for recording in recordings])
     elapsed = start_times + shifts - units.origins[owners]
     phases = (model.phases[owners] + elapsed[:, None] * torus.frequencies) % math.tau
-    outlying = (samples[kept].lengths < samples.lengths / 2)[owners] & (owners >= 0)
+    inlying = samples[kept]
+    outlying = (inlying.lengths < samples.lengths / 2)[owners] & (owners >= 0)
     result = TorusFit(
         torus=torus,
         frequency_errors=errors / units.time,
@@ -86,7 +87,7 @@ def fit_torus(
         start_times=start_times,
         kind=search.holdout.kind,
         noise=model.noise * units.scale,
-        residual=model.size(model.residuals(samples[kept]).square().mean(0)),
+        residual=model.size(model.residuals(inlying).square().mean(0)),
         forecast_error=math.sqrt((1 - lost) * evidence.error**2 + lost),
         departure=evidence.departure,
         transient=transient,
@@ -94,7 +95,7 @@ def fit_torus(
         outlying_recordings=tuple(outlying.nonzero().flatten().tolist()),
         states=torch.cat([recording.states for recording in series]),
         layout=layout,
-        errors=Errors(Uncertainty(fit, samples[kept], given is not None), units, owners, shifts),
+        errors=Errors(Uncertainty(fit, inlying, given is not None), units, owners, shifts),
     )
     if result.aliases:
         warnings.warn(

@@ -263,8 +263,7 @@ class Search:
         turn = SLOWEST_BEAT if self.partial else math.pi
         close = lattice.relations(model, turn / self.train.span).abs().sum(1) <= 2
         # Such tones can also be huge, and cancel at the few phases that the recordings visit.
-        variance = model.coefficients[1:].square().sum() / 2
-        inflated = variance > INFLATED * self.train.values.var(0).sum()
+        inflated = model.power.sum() > INFLATED * self.train.values.var(0).sum()
         return bool(close.any()) and (bool(inflated) or not model.embeds)
 
 

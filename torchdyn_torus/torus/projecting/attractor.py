@@ -10,6 +10,7 @@ from ...errors import NoTorusError
 from ...forcing import CLOCK
 from .. import fourier
 from ..embedding import obstruction
+from ..frames import orthonormal
 from ..series import Torus
 from ..transients.law import Law
 from .tube import clock_mode
@@ -79,7 +80,7 @@ def _set_clock(torus: Torus, forcing: float) -> None:
             f"The torus does not turn with the forcing. Its last two channels must be cos wt and "
             f"sin wt, with w = {forcing:.6g}."
         )
-    left, _, right = torch.linalg.svd(block)
+    circle = orthonormal(block)
     torus.coefficients[:, -CLOCK:] = 0
-    block.copy_(left @ right)
+    block.copy_(circle)
     torus.frequencies += (rate.sign() * forcing - rate) * wavevector / wavevector.square().sum()

@@ -8,7 +8,7 @@ from torch import Tensor
 from ...fields import runge_kutta
 from ...forcing import CLOCK
 from ..transients.law import Law
-from .orbits import STEP_ANGLE, fastest_rate
+from .orbits import exact_stepping
 from .tube import Tube
 
 # Orbits from the recordings' first states, and the states that are kept of each.
@@ -27,9 +27,9 @@ class Basin:
     """Sets a field to a law: on orbits like the recorded ones, and in the tube that they end in."""
 
     def __init__(self, tube: Tube, law: Law, starts: Tensor) -> None:
-        self.tube, self.law = tube, law
+        self.law = law
         self.unit, self.speed = tube.unit, tube.speed
-        self._fine = 2 * STEP_ANGLE / fastest_rate(tube.torus)
+        self._fine = 2 * exact_stepping(tube.torus).size
         generator = torch.Generator().manual_seed(0)
         sizes = (JITTER * tube.torus.distance(starts).median()).clamp(
             max=MAX_JITTER

@@ -178,7 +178,7 @@ class Projector:
         descent = Descent(field, self.regions, self.held, stepping)
         before = descent.residual()
         measure = partial(follow, field, self.tubes, stepping)
-        orbits = self._descend(descent, measure)
+        orbits = self._descend(descent, measure, before)
         if self.options.lock:
             orbits = self._lock(descent, measure, orbits, LOCK_ROUNDS)
             precise = min(one.doubt for one in self.attractors) < SHORT_SIGHT
@@ -199,18 +199,17 @@ class Projector:
         )
         return replace(result, failure=self._failure(result))
 
-    def _descend(self, descent: Descent, measure: Measure) -> Orbits:
+    def _descend(self, descent: Descent, measure: Measure, residual: float) -> Orbits:
         """Descend in the tube, on with more points while orbits leave it, and then in its core."""
-        self._run(descent, ROWS)
+        residual = self._run(descent, ROWS, residual)
         orbits, improving = measure(), True
         while improving and not orbits.furthest <= MAX_DISTANCE * self.radius:
-            before = descent.residual()
-            improving = self._run(descent, 2 * ROWS, insist=True) < before
-            orbits = measure()
+            before, residual = residual, self._run(descent, 2 * ROWS, residual, insist=True)
+            orbits, improving = measure(), residual < before
         if not CLOSE < orbits.distance <= MAX_DISTANCE * self.radius:
             return orbits
         start, descent.depth = descent.field.copy_weights(), CORE
-        self._run(descent, ROWS, insist=True)
+        self._run(descent, ROWS, descent.residual(), insist=True)
         closer, descent.depth = measure(), 1.0
         # Following a noisy torus more closely can weaken its attraction, and is then undone.
         if closer.distance < CORE_GAIN * orbits.distance and closer.furthest < orbits.furthest:
@@ -218,9 +217,8 @@ class Projector:
         descent.field.load_weights(start)
         return orbits
 
-    def _run(self, descent: Descent, rows: int, insist: bool = False) -> float:
+    def _run(self, descent: Descent, rows: int, residual: float, insist: bool = False) -> float:
         """Take rounds of steps until the residual is small or stalls; if `insist`, at least one."""
-        residual = descent.residual()
         while math.isfinite(residual) and (insist or residual > self.options.tolerance):
             descent.run(min(ROUND, self.options.max_steps - descent.steps), rows)
             previous, residual, insist = residual, descent.residual(), False

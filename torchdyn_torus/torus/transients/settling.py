@@ -48,8 +48,9 @@ def settle(recordings: list[Recording], forcing: float | None, fit: TorusFit | N
     as_good = fit is not None and shot.residual < AS_GOOD * fit.residual
     if not (as_good or shot.residual < SMALL or shot.memory < MEMORY):
         raise NoTorusError("No smooth field of these channels follows the recordings.")
-    lasts = shot.owners.bincount().cumsum(0) - 1
-    starts, ends = shot.paths[lasts + 1 - shot.owners.bincount()], shot.paths[lasts]
+    lengths = shot.owners.bincount()
+    stops = lengths.cumsum(0)
+    starts, ends = shot.paths[stops - lengths], shot.paths[stops - 1]
     torus, rate = _main_torus(shot.law, ends)
     _check(shot, torus, rate, starts, ends)
     error = shot.residual / len(shot.paths) ** 0.5  # Roughly: it only decides how long to lock.

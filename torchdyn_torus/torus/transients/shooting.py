@@ -6,6 +6,7 @@ and each channel's ridge are those of the greatest evidence.
 
 import math
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -126,22 +127,22 @@ class _Problem:
         self._cut(DURATIONS[0])
 
     def solve(self) -> _Estimate:
-        estimate = self._refined(self._first_guess(), STEPS)
+        estimate = self._refined(self._first_guess)
         for _ in range(WIDTH_ROUNDS):
             width = estimate.bumps.width
-            estimate = self._refined(self._at_best_width(estimate), STEPS)
+            estimate = self._refined(self._at_best_width(estimate))
             if estimate.bumps.width == width or self.memory(estimate) < WHITE:
                 break
         for duration in DURATIONS[1:]:
             count = len(self.rows)
             self._cut(duration)
             if len(self.rows) < count:
-                estimate = self._refined(self._moved(estimate), STEPS)
+                estimate = self._refined(self._moved(estimate))
         return estimate
 
     def stiffness(self) -> float:
         """The fastest rate that a first guess of the law has at all but a few samples."""
-        slopes = self._first_guess().law.slopes(self.nodes.values[:: 1 + len(self.values) // 1000])
+        slopes = self._first_guess.law.slopes(self.nodes.values[:: 1 + len(self.values) // 1000])
         return float(torch.linalg.eigvals(slopes).abs().amax(1).quantile(0.98))
 
     def memory(self, estimate: _Estimate) -> float:
@@ -156,6 +157,7 @@ class _Problem:
     def _bumps(self, states: Tensor, width: float) -> Bumps:
         return Bumps.over(states, width, min(MAX_CENTERS, MAX_COEFFICIENTS // self.size))
 
+    @cached_property
     def _first_guess(self) -> _Estimate:
         """A ridge regression of displacements on the features' integrals along the raw data."""
         bumps, values = self._bumps(self.nodes.values, FIRST_WIDTH), self.values[self.rows]
@@ -197,8 +199,8 @@ class _Problem:
         weights = old.weights.lerp(step.weights, length) if length < 1 else step.weights
         return self._shot(step.bumps, weights, step.ridges, starts)
 
-    def _refined(self, estimate: _Estimate, steps: int) -> _Estimate:
-        for _ in range(steps):
+    def _refined(self, estimate: _Estimate) -> _Estimate:
+        for _ in range(STEPS):
             step = self._step(estimate, estimate.bumps)
             before = self._cost(estimate, step.ridges)
             for length in (1, 0.3, 0.1, 0.03):
