@@ -9,9 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
-from torchdyn_torus import NoTorusError, fit_torus
+from torchdyn_torus import NoTorusError, find_torus, fit_torus
 
-from systems import NO_TORUS, SYSTEMS, record
+from systems import NO_TORUS, SYSTEMS, future, record, spread
 
 ROTORS, WARPED = SYSTEMS["two rotors"], SYSTEMS["warped rotors"]
 T = 0.1 * torch.arange(2000, dtype=torch.float64)
@@ -40,6 +40,34 @@ def test_frequencies_of_systems(name, count, samples, precision):
 def test_a_relaxation_cycle_from_quarters_of_its_period():
     fit = fit_torus(*record(SYSTEMS["relaxation"], noise=0.002))
     assert float(fit.torus.periods) == pytest.approx(8.8591, rel=1e-3)
+
+
+def test_noisy_quarters_of_a_relaxation_cycle_give_an_unbiased_period_and_an_honest_error():
+    fits = [fit_torus(*record(SYSTEMS["relaxation"], noise=0.08, seed=seed)) for seed in range(8)]
+    misses = torch.cat([(fit.torus.periods - 8.8591) / fit.period_errors for fit in fits])
+    assert misses.mean().abs() < 3 / len(fits) ** 0.5
+    assert misses.square().mean() < 3
+
+
+def test_a_jump_that_few_recordings_pass_through_is_not_set_aside():
+    cycle = find_torus(SYSTEMS["relaxation"].field, torch.tensor([2.0, 0]).double())
+    generator = torch.Generator().manual_seed(100)
+    phases = math.tau * torch.rand(32, 1, 1, generator=generator, dtype=torch.float64)
+    x = cycle(phases + T[:21, None] * cycle.frequencies)
+    x += (
+        0.02
+        * spread(SYSTEMS["relaxation"])
+        * torch.randn(x.shape, generator=generator, dtype=torch.float64)
+    )
+    fit = fit_torus(T[:21], x)
+    assert fit.outlying_share == 0
+    assert_finds(fit, [math.tau / 8.8591], 5e-3)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_modes_too_faint_to_stand_out_alone_still_shape_the_torus(seed):
+    fit = fit_torus(*record(WARPED, noise=0.05, seed=seed))
+    assert fit.torus.distance(future(WARPED, 100)).square().mean().sqrt() < 0.05 / 8
 
 
 def test_clean_recordings_give_the_torus_itself():

@@ -6,8 +6,9 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from .model import Model
 from .refine import STEPS, LinearFit, refine
-from .samples import NOISE_FLOOR, Model, Samples
+from .samples import NOISE_FLOOR, Samples
 from .search import MAX_SAMPLES, Search
 
 # An alias is ruled out when it is this much worse in χ²: a hundred times less likely.

@@ -9,7 +9,8 @@ from torch import Tensor
 from ...errors import NoTorusError
 from ..series import MAX_DIM
 from . import verdict
-from .samples import Model, Samples
+from .model import Model
+from .samples import Samples
 from .search import Candidate, Search
 
 # A torus whose residual is less white than this may have left out an angle that no state shows.

@@ -10,11 +10,12 @@ from torch import Tensor
 
 from ...errors import NoTorusError
 from ..series import MAX_DIM, Torus, as_frequencies
-from . import aliases, channels, modes, overlaps, verdict
+from . import aliases, channels, modes, overlaps, polish, verdict
 from .finding import find
+from .model import Model
 from .recordings import Recording, read
 from .result import Errors, TorusFit
-from .samples import Model, Samples, Units, standardise
+from .samples import Samples, Units, standardise
 from .uncertainty import Uncertainty
 
 # With fewer samples the held-out quarter cannot tell an oscillation from chance.
@@ -68,15 +69,17 @@ def fit_torus(
     search, model, evidence = find(components, None if given is None else given * units.time, dim)
 
     fit, kept, rivals = aliases.settled(search, model)
+    if search.holdout.short:
+        fit, kept = polish.polished(fit, kept, components, given is not None)
     errors = Uncertainty(fit, components[kept], given is not None).frequency_errors
     transient = verdict.transient(fit.model, components)
     fit, kept = channels.expand(fit, kept, samples)
-    model = modes.shrunk(fit)
+    inlying = samples[kept]
+    model = polish.unwarped(modes.shrunk(fit), inlying)
     torus = _in_units(model, units, given)
     start_times = torch.stack([_first_time(recording) for recording in recordings])
     elapsed = start_times + shifts - units.origins[owners]
     phases = (model.phases[owners] + elapsed[:, None] * torus.frequencies) % math.tau
-    inlying = samples[kept]
     outlying = (inlying.lengths < samples.lengths / 2)[owners] & (owners >= 0)
     result = TorusFit(
         torus=torus,

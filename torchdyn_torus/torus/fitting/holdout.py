@@ -9,8 +9,9 @@ from torch import Tensor
 
 from ..series import left_inverse
 from .locate import locate
+from .model import Model
 from .outliers import inliers
-from .samples import NOISE_FLOOR, Model, Samples
+from .samples import NOISE_FLOOR, Samples
 
 # One part in this many is held out.
 PARTS = 4

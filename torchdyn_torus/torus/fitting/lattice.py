@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .. import fourier
-from .samples import Model
+from .model import Model
 
 # The strongest modes, among which a basis is sought.
 CONTENDERS = 12

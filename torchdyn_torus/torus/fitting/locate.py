@@ -8,7 +8,8 @@ from torch import Tensor
 
 from .. import fourier
 from ..series import left_inverse
-from .samples import Model, Samples
+from .model import Model
+from .samples import Samples
 
 # Phases tried on each axis, by dimension.
 GRID = {1: 256, 2: 32, 3: 14, 4: 8}

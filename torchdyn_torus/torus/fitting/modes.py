@@ -8,8 +8,9 @@ from torch import Tensor
 from torch.nn.functional import softplus
 
 from .. import fourier
+from .model import Model
 from .refine import LinearFit, basis_slices, normal_equations
-from .samples import Model, Samples
+from .samples import Samples
 
 # A mode is kept when noise alone would give its amplitude less often than this.
 LEVEL = 3e-3
@@ -29,26 +30,33 @@ DISTINCT = 0.05
 
 
 def proposals(model: Model, samples: Samples, *, wary: bool = False) -> Tensor:
-    """The wavevectors worth adding. At most they double the model, so that ω can keep up.
+    """The wavevectors worth adding.
 
     `wary` takes smooth residuals for coloured noise, and not for modes that are yet to come.
     """
+    candidates = promising(model, samples, LEVEL, wary=wary)[0]
+    return _distinct(model, candidates, samples) if len(candidates) else candidates
+
+
+def promising(model: Model, samples: Samples, level: float, *, wary: bool) -> tuple[Tensor, Tensor]:
+    """The modes that stand out at this level, best first, and the χ² that each channel has in them.
+
+    At most they double the model, so that ω can keep up.
+    """
     present = len(model.wavevectors)
     room = min(MAX_MODES, len(samples) // SAMPLES_PER_MODE) - present
-    candidates = _neighbours(model.wavevectors)
-    moments, colour = _moments(model, candidates, samples)
-    scores = 2 * moments.square().sum(1) / samples.weights.sum(0).clamp(min=1)
-    strength = _strength(scores / colour if wary else scores)
+    candidates, scores, colour = _nearby(model, samples)
+    strength = _strength(scores / colour if wary else scores, level)
     order = strength.argsort(descending=True, stable=True)
     order = order[strength[order] > 1][: max(0, min(room, max(8, present)))]
-    return _distinct(model, candidates[order], samples) if len(order) else candidates[order]
+    return candidates[order], scores[order]
 
 
 def pruned(fit: LinearFit, samples: Samples) -> Model:
     """The model without the modes that are within the noise. Each angle keeps its unit mode."""
     model = fit.model
     strength = _strength(_wald(fit) / _moments(model, model.wavevectors, samples)[1])
-    kept = (strength > 1) | (model.wavevectors.abs().sum(1) == 1)
+    kept = (strength > 1) | model.unit_modes
     return model.keeping(kept.nonzero().flatten())
 
 
@@ -67,13 +75,18 @@ def omitted_variance(model: Model, samples: Samples) -> Tensor:
 
     None of them stands out alone, but together they leave the residual more power than noise has.
     """
-    moments = _moments(model, _neighbours(model.wavevectors), samples)[0]
-    totals = samples.weights.sum(0).clamp(min=1)
-    scores = 2 * moments.square().sum(1) / totals
+    scores, totals = _nearby(model, samples)[1], samples.weights.sum(0).clamp(min=1)
     # The sum scatters with the root of its length, so a low one does not prove that none is left.
     scatter = max(1, len(scores)) ** 0.5
     excess = scatter * softplus((scores - NOISE_SCORE).sum(0) / scatter)
     return excess * model.noise**2 / totals
+
+
+def _nearby(model: Model, samples: Samples) -> tuple[Tensor, Tensor, Tensor]:
+    """The modes beside the present ones, each channel's χ² in them, and their colour."""
+    candidates = _neighbours(model.wavevectors)
+    moments, colour = _moments(model, candidates, samples)
+    return candidates, 2 * moments.square().sum(1) / samples.weights.sum(0).clamp(min=1), colour
 
 
 def _neighbours(wavevectors: Tensor) -> Tensor:
@@ -111,11 +124,11 @@ def _moments(model: Model, wavevectors: Tensor, samples: Samples) -> tuple[Tenso
     return fourier.pairs(moments), colour.clamp(min=1)[:, None]
 
 
-def _strength(scores: Tensor) -> Tensor:
+def _strength(scores: Tensor, level: float = LEVEL) -> Tensor:
     """Above 1 for a mode that stands out in all channels together, or in any one."""
     channels = scores.shape[1]
-    together = scores.sum(1) / stats.chi2.isf(LEVEL / 2, 2 * channels)
-    return together.maximum(scores.amax(1) / stats.chi2.isf(LEVEL / 2 / channels, 2))
+    together = scores.sum(1) / stats.chi2.isf(level / 2, 2 * channels)
+    return together.maximum(scores.amax(1) / stats.chi2.isf(level / 2 / channels, 2))
 
 
 def _distinct(model: Model, candidates: Tensor, samples: Samples) -> Tensor:

@@ -6,7 +6,8 @@ import torch
 from scipy.spatial import KDTree
 from torch import Tensor
 
-from .samples import Model, Samples
+from .model import Model
+from .samples import Samples
 
 # A sample is an outlier this many standard deviations out: one in two million of Gaussian noise.
 SAMPLE_LIMIT = 5.0
@@ -44,6 +45,19 @@ def inliers(model: Model, samples: Samples) -> Tensor:
         suspects = suspects[(sizes[suspects] > limits).any(1)]
     kept[suspects] = False
     return kept
+
+
+def runs(kept: Tensor, samples: Samples) -> Tensor:
+    """True for each sample that was set aside together with one next to it."""
+    pairs = ~kept[1:] & ~kept[:-1] & (samples.owners.diff() == 0)
+    return torch.nn.functional.pad(pairs, (1, 0)) | torch.nn.functional.pad(pairs, (0, 1))
+
+
+def surprise(model: Model, samples: Samples) -> float:
+    """−2 log likelihood of all the samples, with none counted as further out than an outlier."""
+    squares = samples.weights * (model.residuals(samples) / model.noise).square()
+    levels = (samples.weights > 0) * model.noise.square().log()
+    return float((squares.clamp(max=SAMPLE_LIMIT**2) + levels).sum())
 
 
 def _deviation(sizes: Tensor, axis: int) -> Tensor:

@@ -1,4 +1,4 @@
-"""Least squares for a model's coefficients, phases and frequencies.
+"""Least squares for a model's coefficients, phases, frequencies and warp.
 
 The coefficients enter linearly, so they are eliminated (variable projection), and
 Levenberg–Marquardt runs on the rest. Each recording's phases meet only their own samples, which
@@ -9,11 +9,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import torch
-from einops import einsum, rearrange
+from einops import rearrange
 from torch import Tensor
 
-from .. import fourier
-from .samples import CHUNK, NOISE_FLOOR, Model, Samples
+from .model import CHUNK, Model
+from .samples import NOISE_FLOOR, Samples
 
 # Keeps the normal equations solvable, as a share of their diagonal. It also fixes the one phase
 # per angle that the coefficients can absorb.
@@ -24,14 +24,19 @@ STEPS = 4
 CONVERGED = 0.05
 
 
-def basis_slices(model: Model, samples: Samples) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-    """Some blocks at a time: their samples' numbers, their weights and the Fourier basis."""
+def basis_slices(
+    model: Model, samples: Samples, width: int = 0
+) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    """Some blocks at a time: their samples' numbers, their weights and the Fourier basis.
+
+    `width` is how many numbers the caller will hold for each sample.
+    """
     rows, present = samples.padded
     theta = model.angles(samples)
-    blocks = max(1, CHUNK // (rows.shape[1] * len(model.coefficients)))
+    blocks = max(1, CHUNK // (rows.shape[1] * max(width, len(model.coefficients))))
     for index, mask in zip(rows.split(blocks), present.split(blocks), strict=True):
         weights = samples.weights[index] * mask[..., None]
-        yield index, weights, fourier.basis(theta[index], model.wavevectors)
+        yield index, weights, model.basis(theta[index])
 
 
 @dataclass(frozen=True)
@@ -40,7 +45,7 @@ class LinearFit:
 
     Attributes:
         factor: The Cholesky factor of the basis's Gram matrix, for each channel or for all.
-        squares: Each channel's weighted sum of squared residuals.
+        squares: Each channel's weighted sum of squared residuals, with its prior's penalty.
     """
 
     model: Model
@@ -49,7 +54,9 @@ class LinearFit:
 
     @property
     def cost(self) -> float:
-        return float((self.squares / self.model.noise**2).sum())
+        """χ², with the penalties of the priors."""
+        model = self.model
+        return float((self.squares / model.noise**2).sum()) + (model.warp.cost if model.warp else 0)
 
 
 def normal_equations(model: Model, samples: Samples) -> tuple[Tensor, Tensor]:
@@ -78,6 +85,8 @@ def whiten(factor: Tensor, moments: Tensor) -> Tensor:
 def fit_coefficients(model: Model, samples: Samples) -> LinearFit:
     """Solve for K with the phases and frequencies held."""
     gram, moments = normal_equations(model, samples)
+    if model.prior is not None:
+        gram = gram + model.prior.T.diag_embed()
     factor = torch.linalg.cholesky(gram)
     if len(factor) > 1:
         coefficients = torch.cholesky_solve(moments.T[..., None], factor)[..., 0].T
@@ -93,27 +102,24 @@ def with_noise(fit: LinearFit, samples: Samples) -> LinearFit:
     model = fit.model
     observed = (samples.weights > 0).sum(0)
     phases = model.dim * (1 + (samples.lengths > 0).sum()) / len(model.noise)
-    freedom = (observed - len(model.coefficients) - phases).clamp(min=1)
+    # What a coefficient with a prior takes from the residuals, its penalty gives back.
+    free = len(model.coefficients) if model.prior is None else 1
+    freedom = (observed - free - phases).clamp(min=1)
     noise = (fit.squares / freedom).sqrt().clamp(min=NOISE_FLOOR)
     return replace(fit, model=replace(model, noise=noise))
 
 
 def refine(model: Model, samples: Samples, *, fixed: bool, steps: int) -> LinearFit:
-    """Take up to `steps` steps towards the best phases and, unless `fixed`, frequencies."""
+    """Take up to `steps` steps towards the best phases, warp and, unless `fixed`, frequencies."""
     fit = with_noise(fit_coefficients(model, samples), samples)
     damping = 1e-5
     for _ in range(steps):
         system = Linearisation.at(fit, samples)
         while damping < 1e3:
-            frequencies, phases, promised = system.step(damping, fixed)
+            phases, shared, promised = system.step(damping, fixed)
             if promised < CONVERGED:
                 return fit
-            moved = replace(
-                fit.model,
-                frequencies=fit.model.frequencies + frequencies,
-                phases=fit.model.phases + phases,
-            )
-            trial = fit_coefficients(moved, samples)
+            trial = fit_coefficients(fit.model.moved(phases, shared), samples)
             if trial.cost < fit.cost:
                 break
             damping *= 30
@@ -128,76 +134,86 @@ def refine(model: Model, samples: Samples, *, fixed: bool, steps: int) -> Linear
 
 @dataclass(frozen=True)
 class Linearisation:
-    """The Gauss–Newton system, in each recording's phases followed by its own copy of ω.
+    """The Gauss–Newton system, in each recording's phases and in what all share: ω, then the warp.
 
     Attributes:
-        curvature: JᵀJ, (recordings, 2 dim, 2 dim).
-        slope: Jᵀr, (recordings, 2 dim).
-        absorbed: The part of J that the coefficients can take over, in an orthonormal basis:
-            (recordings, 2 dim, coefficients).
+        local: The rows of Jᵀ[J | r] for the phases, (recordings, dim, dim + shared + 1).
+        shared: Its rows for what is shared, without the phases' columns, (shared, shared + 1).
+        absorbed: The part of the phases' J that the coefficients can take over, in an orthonormal
+            basis: (recordings, dim, coefficients).
+        absorbed_shared: The same for what is shared, (shared, coefficients).
     """
 
-    curvature: Tensor
-    slope: Tensor
+    local: Tensor
+    shared: Tensor
     absorbed: Tensor
+    absorbed_shared: Tensor
 
     @classmethod
     def at(cls, fit: LinearFit, samples: Samples) -> "Linearisation":
-        model = fit.model
+        model, zeros = fit.model, samples.values.new_zeros
         (size, channels), dim = model.coefficients.shape, model.dim
-        slopes = fourier.gradient(model.coefficients, model.wavevectors) / model.noise[:, None]
-        curvature = slopes.new_zeros(samples.count, 2 * dim, 2 * dim)
-        slope = slopes.new_zeros(samples.count, 2 * dim)
-        cross = slopes.new_zeros(samples.count, channels * 2 * dim, size)
-        for index, weights, basis in basis_slices(model, samples):
-            residuals = (samples.values[index] - basis @ model.coefficients) / model.noise
-            tangents = (basis @ slopes.flatten(1)).unflatten(-1, (channels, dim))
-            jacobian = torch.cat([tangents, tangents * samples.times[index][..., None, None]], -1)
-            weighted = jacobian * weights[..., None]
+        width = dim + (model.warp.coefficients.numel() if model.warp else 0)
+        local, shared = zeros(samples.count, dim, dim + width + 1), zeros(width, width + 1)
+        cross, cross_shared = (
+            zeros(samples.count, channels * dim, size),
+            zeros(channels * width, size),
+        )
+        theta, scale = model.angles(samples), model.noise[:, None] ** -2
+        for index, weights, basis in basis_slices(model, samples, channels * width):
+            residuals = samples.values[index] - basis @ model.coefficients
+            jacobian = model.sensitivities(theta[index], samples.times[index], basis)
+            columns = torch.cat([jacobian, residuals[..., None]], -1)
+            weights = weights[..., None] * scale
+            own, common = jacobian[..., :dim] * weights, jacobian[..., dim:] * weights
             owners = samples.owners[index[:, 0]]
-            curvature.index_add_(0, owners, weighted.flatten(1, 2).mT @ jacobian.flatten(1, 2))
-            slope.index_add_(0, owners, (weighted * residuals[..., None]).sum((1, 2)))
-            cross.index_add_(0, owners, weighted.flatten(2).mT @ basis)
+            local.index_add_(0, owners, own.flatten(1, 2).mT @ columns.flatten(1, 2))
+            shared.addmm_(common.flatten(0, 2).T, columns.flatten(0, 2)[:, dim:])
+            cross.index_add_(0, owners, own.flatten(2).mT @ basis)
+            cross_shared.addmm_(common.flatten(2).flatten(0, 1).T, basis.flatten(0, 1))
+        if model.warp:
+            shared[dim:, dim:-1].diagonal().add_(model.warp.prior.flatten())
+            shared[dim:, -1] -= (model.warp.prior * model.warp.coefficients).flatten()
         cross = rearrange(cross, "r (c j) basis -> c basis (r j)", c=channels)
-        absorbed = rearrange(whiten(fit.factor, cross), "c basis (r j) -> r j (c basis)", j=2 * dim)
-        return cls(curvature, slope, absorbed)
+        cross_shared = rearrange(cross_shared, "(c j) basis -> c basis j", c=channels)
+        both = whiten(fit.factor, torch.cat([cross, cross_shared], -1) * model.noise[:, None, None])
+        absorbed, absorbed_shared = both.flatten(0, 1).T.tensor_split([-width])
+        return cls(local, shared, absorbed.unflatten(0, (-1, dim)), absorbed_shared)
 
     def phase_roots(self, damping: float) -> Tensor:
         """For each recording, R such that RᵀR inverts the curvature of its phases alone."""
-        dim = self.slope.shape[1] // 2
-        blocks = self.curvature[:, :dim, :dim]
+        blocks = self.local[..., : self.local.shape[1]]
         diagonal = blocks.diagonal(dim1=1, dim2=2)
         ridge = damping * diagonal + RIDGE * (1 + diagonal.mean(0))
         return torch.linalg.inv(torch.linalg.cholesky(blocks + ridge.diag_embed()))
 
     def eliminate_phases(self, damping: float) -> tuple[Tensor, Tensor]:
-        """Solve the phases' equations for each frequency's column and for the slope.
+        """Solve the phases' equations for each shared parameter's column and for the slope.
 
-        Returns those solutions (recordings, dim, dim + 1), and the equations that are left for
-        the frequencies (dim, dim + 1).
+        Returns those solutions (recordings, dim, shared + 1), and the equations that are left
+        (shared, shared + 1).
         """
-        dim = self.slope.shape[1] // 2
-        local, shared = self.absorbed[:, :dim], self.absorbed[:, dim:].sum(0)
-        coupling = self.curvature[:, :dim, dim:] - local @ shared.T
-        sides = torch.cat([coupling, self.slope[:, :dim, None]], -1)
+        dim = self.local.shape[1]
+        taken = torch.nn.functional.pad(self.absorbed_shared.T, (0, 1))
+        sides = self.local[..., dim:] - self.absorbed @ taken
 
         root = self.phase_roots(damping)
-        solved = _solve_deflated((root @ local).flatten(0, 1), (root @ sides).flatten(0, 1))
+        solved = _solve_deflated((root @ self.absorbed).flatten(0, 1), (root @ sides).flatten(0, 1))
         solved = root.mT @ solved.unflatten(0, (-1, dim))
 
-        own = self.curvature[:, dim:, dim:].sum(0)
-        own = own + (damping * (own.diagonal() + 1)).diag_embed() - shared @ shared.T
-        left = torch.cat([own, self.slope[:, dim:].sum(0)[:, None]], -1)
-        return solved, left - einsum(coupling, solved, "r k i, r k j -> i j")
+        left = self.shared - self.absorbed_shared @ taken
+        left.diagonal().add_(damping * (self.shared.diagonal() + 1))
+        return solved, left - sides[..., :-1].flatten(0, 1).T @ solved.flatten(0, 1)
 
     def step(self, damping: float, fixed: bool) -> tuple[Tensor, Tensor, float]:
-        """The change of ω and of the phases, and the fall in χ² that the linear model promises."""
+        """The change of the phases and of what is shared, and the fall in χ² that it promises."""
         solved, left = self.eliminate_phases(damping)
-        frequencies = torch.linalg.solve_ex(left[:, :-1], left[:, -1])[0].nan_to_num(0, 0, 0)
-        frequencies = frequencies * (not fixed)
-        phases = solved[..., -1] - solved[..., :-1] @ frequencies
-        change = torch.cat([phases, frequencies.expand_as(phases)], 1)
-        return frequencies, phases, float((change * self.slope).sum())
+        shared, first = left.new_zeros(len(left)), self.local.shape[1] * fixed
+        shared[first:] = torch.linalg.solve_ex(left[first:, first:-1], left[first:, -1])[0]
+        shared = shared.nan_to_num(0, 0, 0)
+        phases = solved[..., -1] - solved[..., :-1] @ shared
+        promised = (phases * self.local[..., -1]).sum() + shared @ self.shared[:, -1]
+        return phases, shared, float(promised)
 
 
 def _solve_deflated(rows: Tensor, sides: Tensor) -> Tensor:

@@ -1,27 +1,20 @@
-"""All samples in one flat, standardised table, and a model of them."""
+"""All samples in one flat, standardised table."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
-from .. import fourier
-from ..embedding import obstruction
-from ..series import Torus
 from .recordings import Recording
 
 # Noise is never taken as less than this share of the spread. It bounds the work on clean data.
 NOISE_FLOOR = 1e-4
 # A long recording is cut into about this many stretches, which count as independent evidence.
 BLOCKS = 32
-# Numbers in one slice of the Fourier basis: small enough to stay in the processor's cache.
-CHUNK = 2**19
 # Channels are scaled after clipping at this many times the range of their middle 80%.
 CLIP = 2.0
-# A channel moves with the torus if that carries more than this share of its noise's variance.
-MOVING = 0.1
 # Times lie on a grid if their intervals are whole numbers of steps, to this share of a step.
 ON_GRID = 0.01
 
@@ -110,104 +103,6 @@ class Samples:
             return self
         picks = torch.randperm(len(self), generator=torch.Generator().manual_seed(0))
         return self[picks[:most].sort().values]
-
-
-@dataclass(frozen=True)
-class Model:
-    """x(t) = K(θᵣ + ωt) for each recording r, in the units of `Samples`.
-
-    Attributes:
-        frequencies: ω, (dim,).
-        phases: θᵣ, (recordings, dim).
-        wavevectors: (modes, dim).
-        coefficients: (1 + 2 modes, state).
-        noise: Each channel's standard deviation about the model, at a weight of 1.
-    """
-
-    frequencies: Tensor
-    phases: Tensor
-    wavevectors: Tensor
-    coefficients: Tensor
-    noise: Tensor
-
-    @classmethod
-    def constant(cls, samples: Samples) -> "Model":
-        """The model with no angle."""
-        zeros = samples.values.new_zeros
-        size = samples.values.shape[1]
-        nothing = torch.zeros(0, 0, dtype=torch.long)
-        return cls(zeros(0), zeros(samples.count, 0), nothing, zeros(1, size), zeros(size) + 1)
-
-    @property
-    def dim(self) -> int:
-        return len(self.frequencies)
-
-    @cached_property
-    def embeds(self) -> bool:
-        """Whether each state on the torus has one velocity."""
-        return self.dim > 0 and obstruction(self.torus()) is None
-
-    def angles(self, samples: Samples) -> Tensor:
-        """θ at each sample, (samples, dim)."""
-        return self.phases[samples.owners] + samples.times[:, None] * self.frequencies
-
-    @property
-    def power(self) -> Tensor:
-        """Each channel's variance over the torus."""
-        return self.coefficients[1:].square().sum(0) / 2
-
-    def at(self, theta: Tensor, coefficients: Tensor | None = None) -> Tensor:
-        """K(θ) for θ of shape (points, dim), or another series (basis, ...) of the same modes."""
-        series = self.coefficients if coefficients is None else coefficients
-        parts = theta.split(max(1, CHUNK // len(series)))
-        values = [fourier.basis(part, self.wavevectors) @ series.flatten(1) for part in parts]
-        return torch.cat(values).unflatten(1, series.shape[1:])
-
-    def tangents(self, theta: Tensor) -> Tensor:
-        """DK(θ), (points, state, dim)."""
-        return self.at(theta, fourier.gradient(self.coefficients, self.wavevectors))
-
-    def residuals(self, samples: Samples) -> Tensor:
-        """x − K(θ), and 0 where x is missing."""
-        return (samples.values - self.at(self.angles(samples))) * (samples.weights > 0)
-
-    def size(self, squares: Tensor) -> float:
-        """Per-channel mean squares as one share of the spread of the channels that oscillate."""
-        power = self.power
-        moving = power > MOVING * self.noise**2
-        moving = moving if moving.any() else ~moving
-        return float((squares[moving].sum() / (power + self.noise**2)[moving].sum()).sqrt())
-
-    def torus(self) -> Torus:
-        """The model's torus, in the same units."""
-        # During the search a frequency may be negative, which is the same motion in −θ.
-        signs = torch.where(self.frequencies < 0, -1, 1)
-        frequencies = self.frequencies.abs().clamp(min=torch.finfo(torch.float64).eps)
-        return Torus.from_series(frequencies, self.wavevectors * signs, self.coefficients)
-
-    def with_modes(self, wavevectors: Tensor) -> "Model":
-        """The model with further modes, of amplitude zero."""
-        zeros = self.coefficients.new_zeros(2 * len(wavevectors), len(self.noise))
-        return replace(
-            self,
-            wavevectors=torch.cat([self.wavevectors, wavevectors]),
-            coefficients=torch.cat([self.coefficients, zeros]),
-        )
-
-    def with_angle(self, frequency: float, phases: Tensor) -> "Model":
-        """The model with one more angle and its unit mode."""
-        wider = replace(
-            self,
-            frequencies=torch.cat([self.frequencies, self.frequencies.new_tensor([frequency])]),
-            phases=torch.cat([self.phases, phases[:, None]], 1),
-            wavevectors=torch.nn.functional.pad(self.wavevectors, (0, 1)),
-        )
-        return wider.with_modes(torch.eye(wider.dim, dtype=torch.long)[-1:])
-
-    def keeping(self, modes: Tensor) -> "Model":
-        """The model with only the modes of these numbers."""
-        coefficients = self.coefficients[fourier.columns(modes)]
-        return replace(self, wavevectors=self.wavevectors[modes], coefficients=coefficients)
 
 
 @dataclass(frozen=True)

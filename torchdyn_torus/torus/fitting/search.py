@@ -13,9 +13,10 @@ from ..series import MAX_DIM
 from . import lattice, modes, periodogram, seeds
 from .holdout import MIN_RECORDINGS, Forecast, Holdout
 from .locate import relocate
+from .model import Model
 from .outliers import inliers
 from .refine import STEPS, LinearFit, fit_coefficients, refine
-from .samples import Model, Samples
+from .samples import Samples
 from .uncertainty import Uncertainty
 
 # The search runs on this much of the data. The final refinement uses all of it.

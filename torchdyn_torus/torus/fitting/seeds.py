@@ -7,9 +7,10 @@ from .. import fourier
 from ..series import MAX_DIM
 from . import features, koopman, modes, periodogram
 from .locate import relocate
+from .model import Model
 from .outliers import inliers
 from .refine import STEPS, fit_coefficients, refine, with_noise
-from .samples import Model, Samples
+from .samples import Samples
 
 # Peaks tried for each new angle: the highest may be an alias of the true one.
 PEAKS = 3

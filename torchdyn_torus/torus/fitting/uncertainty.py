@@ -10,13 +10,16 @@ from torch import Tensor
 
 from .. import fourier
 from . import modes
+from .model import CHUNK
 from .refine import RIDGE, LinearFit, Linearisation, whiten
-from .samples import CHUNK, Samples
+from .samples import Samples
 
 # Residuals count as correlated once independent ones would scatter so much this rarely.
 CORRELATION_LEVEL = 0.01
 # A shift of all the phases that the modes undo to within this share changes no forecast.
 GAUGE = 1e-7
+# Points over which the spread of a torus is taken.
+PROBES = 1024
 
 
 @dataclass(frozen=True)
@@ -34,23 +37,28 @@ class Uncertainty:
         They are those of independent noise, unless the blocks of samples disagree about ω by more
         than that noise explains. Then they come from the disagreement (the sandwich estimator).
         """
-        covariance, inflation = self._frequency_covariance
-        return (covariance.diagonal() * inflation).sqrt() * (not self.fixed)
+        return (self._covariance.diagonal()[: self.fit.model.dim] * self._inflation).sqrt()
 
     def variances(self, owners: Tensor, times: Tensor) -> Tensor:
         """The mean square error of the fitted curve in these recordings at these times."""
-        model = self.fit.model
-        covariance, inflation = self._frequency_covariance
-        covariance = covariance * inflation.sqrt().outer(inflation.sqrt()) * (not self.fixed)
-        width = len(model.noise) * max(len(model.coefficients), len(self._coupling[1]))
+        model, inflation = self.fit.model, self._inflation
+        growth = torch.cat([inflation, inflation.mean().expand(len(self._covariance) - model.dim)])
+        covariance = self._covariance * growth.sqrt().outer(growth.sqrt())
+        directions = torch.eye(len(covariance), dtype=covariance.dtype)
         parts = []
-        for rows in torch.arange(len(times)).split(max(1, CHUNK // width)):
+        for rows in self._slices(len(times), len(covariance), len(self._coupling[1])):
             theta = model.phases[owners[rows]] + times[rows, None] * model.frequencies
-            effects = self._effects(theta, owners[rows], times[rows])
+            effects = self._effects(theta, owners[rows], times[rows], directions)
             drift = (effects @ covariance * effects).sum(-1)
             parts.append(drift + inflation.mean() * self._at_known_frequencies(theta, owners[rows]))
         # Once the phase is lost, the error is that between two unrelated points of the torus.
-        return (torch.cat(parts) + self._omitted).minimum(2 * model.power + model.noise**2)
+        power = model.at(fourier.scatter(PROBES, model.dim)).var(0)
+        return (torch.cat(parts) + self._omitted).minimum(2 * power + model.noise**2)
+
+    def _slices(self, points: int, *widths: int) -> tuple[Tensor, ...]:
+        model = self.fit.model
+        width = len(model.noise) * max(len(model.coefficients), *widths)
+        return torch.arange(points).split(max(1, CHUNK // width))
 
     @cached_property
     def _system(self) -> Linearisation:
@@ -61,46 +69,65 @@ class Uncertainty:
         return modes.omitted_variance(self.fit.model, self.samples)
 
     @cached_property
-    def _follow(self) -> Tensor:
-        """How far each recording's best phases move back as ω moves, (recordings, dim, dim)."""
-        return self._system.eliminate_phases(RIDGE)[0][..., :-1]
-
-    def _effects(self, theta: Tensor, owners: Tensor, times: Tensor) -> Tensor:
-        """∂x/∂ω with the phases and the coefficients following, (points, state, dim)."""
-        model = self.fit.model
-        slopes = fourier.gradient(model.coefficients, model.wavevectors)
-        tangents, absorbed = model.at(theta, torch.stack([slopes, self._absorbed], 1)).unbind(1)
-        return tangents * times[:, None, None] - tangents @ self._follow[owners] - absorbed
+    def _eliminated(self) -> tuple[Tensor, Tensor]:
+        """How far the best phases move back as ω and the warp move, and the curvature in those."""
+        follow, curvature = self._system.eliminate_phases(RIDGE)
+        return follow[..., :-1], curvature[:, :-1]
 
     @cached_property
     def _absorbed(self) -> Tensor:
-        """How far the best coefficients move back as ω moves, (basis, state, dim)."""
+        """How far the best coefficients move back, (basis, state, shared)."""
         model, system = self.fit.model, self._system
-        phases, frequencies = system.absorbed.chunk(2, 1)
-        whitened = frequencies.sum(0) - einsum(self._follow, phases, "r k j, r k p -> j p")
+        by_phases = einsum(self._eliminated[0], system.absorbed, "r k j, r k p -> j p")
+        whitened = system.absorbed_shared - by_phases
         whitened = rearrange(whitened, "j (c basis) -> c basis j", c=len(model.noise))
         solved = torch.linalg.solve_triangular(self.fit.factor.mT, whitened, upper=True)
         return solved.transpose(0, 1) * model.noise[:, None]
 
-    @cached_property
-    def _frequency_covariance(self) -> tuple[Tensor, Tensor]:
-        """That of independent noise, and the factor by which each variance is really larger."""
-        model, samples = self.fit.model, self.samples
-        design = self._effects(model.angles(samples), samples.owners, samples.times)
-        weighted = design * (samples.weights / model.noise**2)[..., None]
-        information = einsum(weighted, design, "s c i, s c j -> i j")
-        covariance = torch.linalg.pinv(information, hermitian=True)
+    def _effects(self, theta: Tensor, owners: Tensor, times: Tensor, directions: Tensor) -> Tensor:
+        """∂x along directions of ω and the warp, with the phases and the coefficients following."""
+        model = self.fit.model
+        basis = model.basis(theta)
+        tangents, direct = model.sensitivities(theta, times, basis).tensor_split([model.dim], -1)
+        absorbed = torch.tensordot(basis, self._absorbed @ directions, 1)
+        return (
+            direct @ directions - tangents @ (self._eliminated[0][owners] @ directions) - absorbed
+        )
 
-        pulls = einsum(weighted, model.residuals(samples), "s c i, s c -> s i") @ covariance
-        shares = (design @ covariance * (weighted @ covariance)).sum(1)
-        both = pulls.new_zeros(int(samples.blocks[-1]) + 1, 2, model.dim)
-        both.index_add_(0, samples.blocks, torch.stack([pulls, shares], 1))
+    @cached_property
+    def _covariance(self) -> Tensor:
+        """That of ω and the warp under independent noise."""
+        curvature, first = self._eliminated[1], self.fit.model.dim * self.fixed
+        covariance = torch.zeros_like(curvature)
+        covariance[first:, first:] = torch.linalg.pinv(curvature[first:, first:], hermitian=True)
+        return covariance
+
+    @property
+    def warp_variances(self) -> Tensor:
+        """Those of the warp's coefficients, shaped like them."""
+        return self._covariance.diagonal().view(-1, self.fit.model.dim)[1:]
+
+    @cached_property
+    def _inflation(self) -> Tensor:
+        """The factor by which each frequency's variance is really larger."""
+        model, samples = self.fit.model, self.samples
+        theta, residuals = model.angles(samples), model.residuals(samples)
+        covariance = self._covariance
+        if self.fixed:
+            covariance = torch.linalg.pinv(self._eliminated[1], hermitian=True)
+        both = theta.new_zeros(int(samples.blocks[-1]) + 1, 2, model.dim)
+        for rows in self._slices(len(samples), len(covariance)):
+            where = (theta[rows], samples.owners[rows], samples.times[rows])
+            influence = self._effects(*where, covariance[:, : model.dim])
+            weighted = influence * (samples.weights[rows] / model.noise**2)[..., None]
+            pulls, shares = weighted * residuals[rows, :, None], weighted * influence
+            both.index_add_(0, samples.blocks[rows], torch.stack([pulls, shares], 1).sum(2))
         pulls, shares = both.unbind(1)
         # Blocks far from the middle of a recording weigh most, so fewer of them really count.
         freedom = (shares.sum(0) ** 2 / shares.square().sum(0) - 1).clamp(min=1)
-        inflation = pulls.square().sum(0) * (1 + 1 / freedom) / covariance.diagonal()
+        inflation = pulls.square().sum(0) * (1 + 1 / freedom) / shares.sum(0)
         limit = torch.as_tensor(stats.chi2.isf(CORRELATION_LEVEL, freedom.numpy())) / freedom
-        return covariance, inflation.where(inflation > limit, 1)
+        return inflation.where(inflation > limit, 1)
 
     @cached_property
     def _coupling(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
@@ -110,7 +137,7 @@ class Uncertainty:
         therefore (I − UUᵀ)⁻¹.
         """
         model, roots = self.fit.model, self._system.phase_roots(RIDGE)
-        coupling = (roots @ self._system.absorbed[:, : model.dim]).flatten(0, 1)
+        coupling = (roots @ self._system.absorbed).flatten(0, 1)
         left, sizes, right = torch.linalg.svd(coupling, full_matrices=False)
         left, right = left.unflatten(0, (-1, model.dim)), right.unflatten(1, (len(model.noise), -1))
         return left, sizes, right, roots
@@ -118,7 +145,7 @@ class Uncertainty:
     def _at_known_frequencies(self, theta: Tensor, owners: Tensor) -> Tensor:
         """The variance that the errors of the phases and the modes give, (points, state)."""
         model, (left, sizes, right, roots) = self.fit.model, self._coupling
-        basis = fourier.basis(theta, model.wavevectors).T.expand(len(model.noise), -1, -1)
+        basis = model.basis(theta).T.expand(len(model.noise), -1, -1)
         by_modes = whiten(self.fit.factor, basis)
         by_phases = model.tangents(theta) / model.noise[:, None] @ roots[owners].mT
         direct = by_phases @ left[owners]

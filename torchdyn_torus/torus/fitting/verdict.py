@@ -11,8 +11,9 @@ from ...errors import NoTorusError
 from ..series import MAX_DIM
 from . import features
 from .locate import locate
+from .model import Model
 from .outliers import inliers
-from .samples import NOISE_FLOOR, Model, Samples
+from .samples import NOISE_FLOOR, Samples
 from .search import Candidate, Search
 
 # Errors and sizes here are root mean squares, in units of each channel's spread.
@@ -25,6 +26,9 @@ MAX_OUTLYING = 0.3
 # A forecast of a short recording starts from one noisy state, and so is allowed more.
 NOTABLE_ERROR = {"short": 0.15, "long": 0.08}
 MAX_GROWTH = {"short": 2.5, "long": 1.8}
+# Where the motion is slow, a noisy state tells its phase poorly. So an error passes if it is within
+# this many times what that explains.
+MAX_OVER_EXPECTED = 1.2
 # The widest stretch of an angle, in radians, that no recording may have passed through.
 MAX_UNSEEN = 1.5
 # The rival forecasts from Gaussian features of these widths, and with these ridge penalties.
@@ -132,11 +136,9 @@ def _objection(search: Search, candidate: Candidate, evidence: Evidence) -> str 
             "a family of orbits. If their gains differ, scale each to the same size."
         )
     errors = candidate.forecast.errors
-    residual, typical = (
-        model.size(model.noise**2),
-        model.size(_typical(errors).expand(errors.shape[1])),
-    )
-    if min(error, 2 * typical) > max(NOTABLE_ERROR[kind], MAX_GROWTH[kind] * residual):
+    residual, typical = model.size(model.noise**2), _typical_size(model, errors)
+    worse = min(error, 2 * typical) > max(NOTABLE_ERROR[kind], MAX_GROWTH[kind] * residual)
+    if worse and typical > MAX_OVER_EXPECTED * _expected_size(search, model):
         return (
             f"the best torus fits the data to {residual:.2g} of its spread, but forecasts held-out "
             f"data only to {error:.2g}. Its frequency or amplitude does not stay constant."
@@ -148,6 +150,17 @@ def _objection(search: Search, candidate: Candidate, evidence: Evidence) -> str 
             "or slow drift; otherwise the data is probably chaotic."
         )
     return None
+
+
+def _expected_size(search: Search, model: Model) -> float:
+    """The typical error that noise gives a forecast from a noisy start, if there are starts."""
+    if not search.holdout.short:
+        return 0.0
+    return _typical_size(model, search.holdout.expected_squares(model).sqrt().nan_to_num(0, 0))
+
+
+def _typical_size(model: Model, errors: Tensor) -> float:
+    return model.size(_typical(errors).expand(errors.shape[1]))
 
 
 def _objection_in_part(search: Search, candidate: Candidate) -> str | None:
