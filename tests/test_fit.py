@@ -9,9 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
-from torchdyn_torus import NoTorusError, find_torus, fit_torus
+from torchdyn_torus import NoTorusError, fit_torus
 
-from systems import NO_TORUS, SYSTEMS, future, record, spread
+from systems import NO_TORUS, SYSTEMS, future, record
 
 ROTORS, WARPED = SYSTEMS["two rotors"], SYSTEMS["warped rotors"]
 T = 0.1 * torch.arange(2000, dtype=torch.float64)
@@ -50,16 +50,7 @@ def test_noisy_quarters_of_a_relaxation_cycle_give_an_unbiased_period_and_an_hon
 
 
 def test_a_jump_that_few_recordings_pass_through_is_not_set_aside():
-    cycle = find_torus(SYSTEMS["relaxation"].field, torch.tensor([2.0, 0]).double())
-    generator = torch.Generator().manual_seed(100)
-    phases = math.tau * torch.rand(32, 1, 1, generator=generator, dtype=torch.float64)
-    x = cycle(phases + T[:21, None] * cycle.frequencies)
-    x += (
-        0.02
-        * spread(SYSTEMS["relaxation"])
-        * torch.randn(x.shape, generator=generator, dtype=torch.float64)
-    )
-    fit = fit_torus(T[:21], x)
+    fit = fit_torus(*record(SYSTEMS["relaxation"], 24, seed=28))
     assert fit.outlying_share == 0
     assert_finds(fit, [math.tau / 8.8591], 5e-3)
 
@@ -156,11 +147,12 @@ def test_outlying_samples_do_not_move_it(wild):
 
 
 @pytest.mark.parametrize("spoil", [lambda x: x.flip(1), lambda x: x / 2, lambda x: x.flip(2) + 3])
-def test_recordings_from_elsewhere_are_set_aside(spoil):
-    t, x = record(WARPED)
+@pytest.mark.parametrize("system", [WARPED, SYSTEMS["van der Pol"]], ids=["torus", "cycle"])
+def test_recordings_from_elsewhere_are_set_aside(system, spoil):
+    t, x = record(system)
     x[10:16] = spoil(x[10:16])
     fit = fit_torus(t, x)
-    assert_finds(fit, WARPED.frequencies, 1e-3)
+    assert_finds(fit, system.frequencies, 1e-3)
     assert fit.outlying_recordings == (10, 11, 12, 13, 14, 15)
 
 

@@ -11,14 +11,22 @@ import torch
 from torch import Tensor
 
 
+class Basis:
+    """`basis` for fixed wavevectors, given in the dtype and on the device of the angles."""
+
+    def __init__(self, wavevectors: Tensor) -> None:
+        # One sine serves all three, so the result is written once: cos x = sin(x + π/2).
+        self.rows = torch.nn.functional.pad(wavevectors.repeat_interleave(2, 0), (0, 0, 1, 0))
+        self.leads = self.rows.new_zeros(self.rows.shape[0])
+        self.leads[0] = self.leads[1::2] = math.pi / 2
+
+    def __call__(self, theta: Tensor) -> Tensor:
+        return torch.nn.functional.linear(theta, self.rows, self.leads).sin()
+
+
 def basis(theta: Tensor, wavevectors: Tensor) -> Tensor:
     """1, cos k·θ, sin k·θ, ... along a new last axis that replaces the angles."""
-    # One sine serves all three, so the result is written once: cos x = sin(x + π/2).
-    rows = wavevectors.to(theta).repeat_interleave(2, 0)
-    rows = torch.cat([rows.new_zeros(1, rows.shape[1]), rows])
-    leads = theta.new_zeros(len(rows))
-    leads[0] = leads[1::2] = math.pi / 2
-    return torch.nn.functional.linear(theta, rows, leads).sin()
+    return Basis(wavevectors.to(theta))(theta)
 
 
 def pairs(coefficients: Tensor) -> Tensor:
@@ -35,13 +43,15 @@ def columns(modes: Tensor) -> Tensor:
 def derivative(coefficients: Tensor, rates: Tensor) -> Tensor:
     """The coefficients of the derivative along a flow that turns each mode at its rate k·v."""
     cosine, sine = pairs(coefficients).unbind(1)
-    turned = torch.stack([sine, -cosine], 1) * rates.to(coefficients)[:, None, None]
-    return torch.cat([torch.zeros_like(coefficients[:1]), turned.flatten(0, 1)])
+    rates = rates.to(coefficients)
+    rates = rates[:, None] if rates.ndim == 1 else rates
+    turned = torch.stack([sine * rates, -cosine * rates], 1).flatten(0, 1)
+    return torch.cat([turned.new_zeros(1, *turned.shape[1:]), turned])
 
 
 def gradient(coefficients: Tensor, wavevectors: Tensor) -> Tensor:
     """The coefficients of DK, shaped (1 + 2 modes, state, dim)."""
-    return torch.stack([derivative(coefficients, axis) for axis in wavevectors.T], -1)
+    return derivative(coefficients[..., None], wavevectors[:, None])
 
 
 def leading_sign(wavevectors: Tensor) -> Tensor:

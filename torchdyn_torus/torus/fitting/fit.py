@@ -66,12 +66,14 @@ def fit_torus(
 
     components, lost = channels.compress(samples)
     dim = dim if given is None else len(given)
-    search, model, evidence = find(components, None if given is None else given * units.time, dim)
-
-    fit, kept, rivals = aliases.settled(search, model)
-    if search.holdout.short:
-        fit, kept = polish.polished(fit, kept, components, given is not None)
-    errors = Uncertainty(fit, components[kept], given is not None).frequency_errors
+    fixed = given is not None
+    with torch.inference_mode():
+        held = None if given is None else given * units.time
+        search, model, evidence = find(components, held, dim)
+        fit, kept, rivals = aliases.settled(search, model)
+        if search.holdout.short:
+            fit, kept = polish.polished(fit, kept, components, fixed)
+    errors = Uncertainty(fit, components[kept], fixed).frequency_errors
     transient = verdict.transient(fit.model, components)
     fit, kept = channels.expand(fit, kept, samples)
     inlying = samples[kept]
@@ -98,7 +100,7 @@ def fit_torus(
         outlying_recordings=tuple(outlying.nonzero().flatten().tolist()),
         states=torch.cat([recording.states for recording in series]),
         layout=layout,
-        errors=Errors(Uncertainty(fit, inlying, given is not None), units, owners, shifts),
+        errors=Errors(Uncertainty(fit, inlying, fixed), units, owners, shifts),
     )
     if result.aliases:
         warnings.warn(

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import torch
 from torch import Tensor
+from torch.nn.functional import embedding
 
 from .. import fourier
 from ..series import left_inverse
@@ -62,8 +63,10 @@ def _search(model: Model, samples: Samples, present: Tensor) -> Tensor:
     size = GRID[model.dim]
     nodes = fourier.grid([size] * model.dim)
     table = model.at(nodes).float()
+    # Moving along axis a by s takes node i to node shifted[a][s, i].
     places = (nodes * (size / math.tau)).round().long()
     strides = size ** torch.arange(model.dim - 1, -1, -1)
+    shifted = (places.T[:, None] + torch.arange(size)[:, None]) % size * strides[:, None, None]
 
     lengths = samples.lengths[present, None]
     probes = min(PROBES, int(lengths.max()))
@@ -74,12 +77,12 @@ def _search(model: Model, samples: Samples, present: Tensor) -> Tensor:
         seen = (samples.weights[rows] > 0).expand_as(values).float()
         distances = (seen * values**2).sum(-1, keepdim=True) - 2 * (seen * values) @ table.T
         distances = (distances + seen @ table.square().T) / seen.sum(-1, keepdim=True)
-        shifts = (samples.times[rows, None] * model.frequencies * (size / math.tau)).round().long()
-        visited = sum(
-            (places[:, axis] + shifts[..., axis, None]) % size * strides[axis]
-            for axis in range(model.dim)
-        )
-        costs = distances.gather(-1, torch.as_tensor(visited))
-        costs = costs if probes == 1 else costs.clamp(max=FURTHEST)
-        best.append(costs.sum(1).argmin(1))
-    return nodes[torch.cat(best)]
+        if probes > 1:
+            shifts = samples.times[rows, None] * model.frequencies * (size / math.tau)
+            moves = zip(shifted, (shifts.round().long() % size).unbind(-1), strict=True)
+            visited = sum(embedding(shift, table) for table, shift in moves)
+            distances = distances.gather(-1, torch.as_tensor(visited)).clamp(max=FURTHEST)
+        best.append(distances.sum(1).argmin(1))
+    # A lone probe was looked up where it is, not at the middle of its recording.
+    lead = samples.times[picks] * model.frequencies if probes == 1 else 0
+    return nodes[torch.cat(best)] - lead

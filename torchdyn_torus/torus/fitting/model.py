@@ -1,5 +1,7 @@
 """A torus and each recording's place on it, as they are while being fitted."""
 
+import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -65,7 +67,8 @@ class Model:
 
     def angles(self, samples: Samples) -> Tensor:
         """θ at each sample, (samples, dim)."""
-        return self.phases[samples.owners] + samples.times[:, None] * self.frequencies
+        phases = self.phases.index_select(0, samples.owners)
+        return phases.addcmul(samples.times[:, None], self.frequencies)
 
     @property
     def power(self) -> Tensor:
@@ -73,8 +76,17 @@ class Model:
         return self.coefficients[1:].square().sum(0) / 2
 
     def basis(self, theta: Tensor) -> Tensor:
-        """The functions that the coefficients multiply, along a new last axis."""
-        return fourier.basis(self.warp(theta) if self.warp else theta, self.wavevectors)
+        """The functions that the coefficients multiply, along a new last axis.
+
+        Sines are several times faster in float32, whose rounding is far below `NOISE_FLOOR`.
+        """
+        angles = self.warp(theta) if self.warp else theta
+        turns = (angles / math.tau).round()
+        return self._waves(angles.sub(turns, alpha=math.tau).float()).double()
+
+    @cached_property
+    def _waves(self) -> Callable[[Tensor], Tensor]:
+        return fourier.Basis(self.wavevectors.float())
 
     def at(self, theta: Tensor, coefficients: Tensor | None = None) -> Tensor:
         """K(θ) for θ of shape (points, dim), or another series (basis, ...) of the same modes."""

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 import torch
-from scipy import stats
+from scipy.special import chdtri
 from torch import Tensor
 from torch.nn.functional import softplus
 
@@ -64,7 +64,7 @@ def shrunk(fit: LinearFit) -> Model:
     """The model with each channel's share of a mode scaled by its signal-to-noise ratio."""
     scores = _wald(fit)
     gains = (1 - NOISE_SCORE / scores).clamp(min=0).nan_to_num(0)
-    alive = scores.amax(0) > stats.chi2.isf(LEVEL / len(scores), 2)
+    alive = scores.amax(0) > chdtri(2, LEVEL / len(scores))
     coefficients = fit.model.coefficients.clone()
     fourier.pairs(coefficients).mul_((gains * alive)[:, None])
     return replace(fit.model, coefficients=coefficients)
@@ -113,22 +113,24 @@ def _moments(model: Model, wavevectors: Tensor, samples: Samples) -> tuple[Tenso
 
     The colour is how many times more those products scatter between blocks than white noise's.
     """
-    residuals = samples.weights * model.residuals(samples) / model.noise
     probe = model.keeping(torch.arange(0)).with_modes(wavevectors)
     moments, power = torch.zeros_like(probe.coefficients), torch.zeros_like(probe.coefficients)
-    for index, weights, basis in basis_slices(probe, samples):
-        blocks = basis.mT @ (residuals[index] * (weights > 0))
+    total = 0.0
+    for part, theta, basis in basis_slices(model, samples, len(moments)):
+        residuals = part.weights * (part.values - basis @ model.coefficients) / model.noise
+        blocks = (basis if wavevectors is model.wavevectors else probe.basis(theta)).mT @ residuals
         moments += blocks.sum(0)
         power += blocks.square().sum(0)
-    colour = fourier.pairs(power).sum((1, 2)) / residuals.square().sum().clamp(min=1e-30)
+        total += float(residuals.square().sum())
+    colour = fourier.pairs(power).sum((1, 2)) / max(total, 1e-30)
     return fourier.pairs(moments), colour.clamp(min=1)[:, None]
 
 
 def _strength(scores: Tensor, level: float = LEVEL) -> Tensor:
     """Above 1 for a mode that stands out in all channels together, or in any one."""
     channels = scores.shape[1]
-    together = scores.sum(1) / stats.chi2.isf(level / 2, 2 * channels)
-    return together.maximum(scores.amax(1) / stats.chi2.isf(level / 2 / channels, 2))
+    together = scores.sum(1) / chdtri(2 * channels, level / 2)
+    return together.maximum(scores.amax(1) / chdtri(2, level / 2 / channels))
 
 
 def _distinct(model: Model, candidates: Tensor, samples: Samples) -> Tensor:

@@ -53,13 +53,6 @@ def runs(kept: Tensor, samples: Samples) -> Tensor:
     return torch.nn.functional.pad(pairs, (1, 0)) | torch.nn.functional.pad(pairs, (0, 1))
 
 
-def surprise(model: Model, samples: Samples) -> float:
-    """−2 log likelihood of all the samples, with none counted as further out than an outlier."""
-    squares = samples.weights * (model.residuals(samples) / model.noise).square()
-    levels = (samples.weights > 0) * model.noise.square().log()
-    return float((squares.clamp(max=SAMPLE_LIMIT**2) + levels).sum())
-
-
 def _deviation(sizes: Tensor, axis: int) -> Tensor:
     return (sizes.nanmedian(axis).values / MEDIAN_DEVIATION).clamp(min=LEAST_DEVIATION)
 

@@ -2,6 +2,8 @@
 
 import math
 from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
 
 import finufft
 import numpy as np
@@ -9,7 +11,7 @@ import torch
 from scipy.signal import find_peaks
 from torch import Tensor
 
-from .samples import Samples, winsorised
+from .samples import ON_GRID, Samples, winsorised
 
 # Grid points across one peak, whose width is 2π over the recording's duration.
 OVERSAMPLING = 4
@@ -24,6 +26,7 @@ ALIAS = 0.99
 # Lower peaks, down to this height, may still be mistaken for the true one. So many are kept.
 ECHO = 0.7
 ECHOES = 4
+NUFFT: dict[str, Any] = {"eps": 1e-5, "isign": -1, "nthreads": 1, "upsampfac": 1.25}
 # Many channels are searched through this many principal components.
 COMPONENTS = 8
 
@@ -46,6 +49,8 @@ class Band:
         """As far as the sampling can tell frequencies apart."""
         step = math.pi / (OVERSAMPLING * float(samples.times.abs().max()))
         nyquist = math.pi / float(samples.gaps.median()) / step
+        if nyquist < MAX_GRID and samples.gaps.max() < (1 + ON_GRID) * samples.gaps.min():
+            return cls(step, int(nyquist) + 1)
         affordable = GRID_BUDGET / (nyquist * int((samples.lengths > 0).sum()))
         reach = min(min(max(affordable, 2), BEYOND_NYQUIST) * nyquist, samples.nyquist / step)
         # Twice the band, since an alias at ω folds the spectrum about ω/2.
@@ -63,6 +68,11 @@ class Band:
                 folds = folds[folds >= nyquist * ALIAS]
         return replace(band, size=int(folds[0])) if len(folds) else band
 
+    @cached_property
+    def _plans(self) -> dict[int, finufft.Plan]:
+        """By the number of channels. Making a plan costs nearly as much as running it."""
+        return {}
+
     def _window_peaks(self, samples: Samples) -> tuple[np.ndarray, np.ndarray]:
         """The places and heights of the high peaks in the sampling's own spectrum."""
         window = self.power(torch.ones(len(samples), 1, dtype=torch.float64), samples).numpy()
@@ -77,14 +87,16 @@ class Band:
         middle = self.size // 2
         points = (samples.times * self.step).numpy()
         strengths = signal.numpy().T * np.exp(-1j * middle * points)
-        plan = finufft.Plan(1, (self.size,), eps=1e-5, isign=-1, nthreads=1, upsampfac=1.25)
-        power = np.zeros(self.size)
+        if len(strengths) not in self._plans:
+            self._plans[len(strengths)] = finufft.Plan(1, (self.size,), len(strengths), **NUFFT)
+        plan, power = self._plans[len(strengths)], np.zeros(self.size)
         ends = samples.lengths.cumsum(0).tolist()
         for end, length in zip(ends, samples.lengths.tolist(), strict=True):
             if length:
                 plan.setpts(points[end - length : end])
-                for channel in strengths[:, end - length : end]:
-                    power += np.abs(plan.execute(np.ascontiguousarray(channel))) ** 2 / length
+                waves = plan.execute(np.ascontiguousarray(strengths[:, end - length : end]))
+                for channel in waves:
+                    power += (channel.real**2 + channel.imag**2) / length
         return torch.from_numpy(power)
 
     def peaks(self, signal: Tensor, samples: Samples, count: int) -> list[float]:

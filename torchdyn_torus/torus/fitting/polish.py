@@ -30,6 +30,9 @@ DEAD = 0.15
 # Priors are this many times stiffer than the likeliest ones, which take some noise for modes.
 THRIFT = 1.7
 STIFFEST = 1e9
+# Samples that were set aside are taken back at the price of this many times the noise and modes.
+NOISIER = 1.15
+LARGER = 1.5
 # The series in the plain angles leaves out modes under this share of their standard error. It is
 # taken on a grid of this size, by dimension.
 FAINT = 0.3
@@ -48,10 +51,11 @@ def polished(
         return fit, kept
     best = _warped(model, samples[kept], fixed)
     # A spike that few recordings pass through can be set aside, and the cycle closed without it.
-    if (runs := outliers.runs(kept, samples)).any():
+    if model.dim == 1 and (runs := outliers.runs(kept, samples)).any():
         wider = samples[kept | runs]
         other = _warped(refine(model, wider, fixed=fixed, steps=4 * STEPS).model, wider, fixed)
-        best = min(best, other, key=lambda option: outliers.surprise(option, samples))
+        quiet = (other.noise < NOISIER * best.noise).all()
+        best = other if quiet and len(other.wavevectors) < LARGER * len(best.wavevectors) else best
     kept = outliers.inliers(best, samples)
     return refine(best, samples[kept], fixed=fixed, steps=STEPS), kept
 

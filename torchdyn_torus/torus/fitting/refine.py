@@ -13,7 +13,7 @@ from einops import rearrange
 from torch import Tensor
 
 from .model import CHUNK, Model
-from .samples import NOISE_FLOOR, Samples
+from .samples import NOISE_FLOOR, Blocks, Samples
 
 # Keeps the normal equations solvable, as a share of their diagonal. It also fixes the one phase
 # per angle that the coefficients can absorb.
@@ -26,17 +26,16 @@ CONVERGED = 0.05
 
 def basis_slices(
     model: Model, samples: Samples, width: int = 0
-) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-    """Some blocks at a time: their samples' numbers, their weights and the Fourier basis.
+) -> Iterator[tuple[Blocks, Tensor, Tensor]]:
+    """Some blocks at a time, with their angles and the model's basis there.
 
     `width` is how many numbers the caller will hold for each sample.
     """
-    rows, present = samples.padded
-    theta = model.angles(samples)
-    blocks = max(1, CHUNK // (rows.shape[1] * max(width, len(model.coefficients))))
-    for index, mask in zip(rows.split(blocks), present.split(blocks), strict=True):
-        weights = samples.weights[index] * mask[..., None]
-        yield index, weights, model.basis(theta[index])
+    stacked = samples.stacked
+    count = max(1, CHUNK // (stacked.times.shape[1] * max(width, len(model.coefficients))))
+    for part in map(Blocks._make, zip(*(column.split(count) for column in stacked), strict=True)):
+        theta = model.phases[part.owners, None].addcmul(part.times[..., None], model.frequencies)
+        yield part, theta, model.basis(theta)
 
 
 @dataclass(frozen=True)
@@ -64,11 +63,11 @@ def normal_equations(model: Model, samples: Samples) -> tuple[Tensor, Tensor]:
     size = len(model.coefficients)
     gram = samples.values.new_zeros(samples.weights.shape[1], size, size)
     moments = torch.zeros_like(model.coefficients)
-    for index, weights, basis in basis_slices(model, samples):
-        basis, weights = basis.flatten(0, 1), weights.flatten(0, 1)
+    for part, _, basis in basis_slices(model, samples):
+        basis, weights = basis.flatten(0, 1), part.weights.flatten(0, 1)
         for channel, weight in zip(gram, weights.T, strict=True):
             channel.addmm_(basis.T, basis * weight[:, None])
-        moments.addmm_(basis.T, weights * samples.values[index.flatten()])
+        moments.addmm_(basis.T, weights * part.values.flatten(0, 1))
     gram.diagonal(dim1=1, dim2=2).add_(RIDGE * (1 + gram[:, :1, 0]))
     return gram, moments
 
@@ -159,17 +158,15 @@ class Linearisation:
             zeros(samples.count, channels * dim, size),
             zeros(channels * width, size),
         )
-        theta, scale = model.angles(samples), model.noise[:, None] ** -2
-        for index, weights, basis in basis_slices(model, samples, channels * width):
-            residuals = samples.values[index] - basis @ model.coefficients
-            jacobian = model.sensitivities(theta[index], samples.times[index], basis)
+        for part, theta, basis in basis_slices(model, samples, channels * width):
+            residuals = part.values - basis @ model.coefficients
+            jacobian = model.sensitivities(theta, part.times, basis)
             columns = torch.cat([jacobian, residuals[..., None]], -1)
-            weights = weights[..., None] * scale
+            weights = (part.weights / model.noise**2)[..., None]
             own, common = jacobian[..., :dim] * weights, jacobian[..., dim:] * weights
-            owners = samples.owners[index[:, 0]]
-            local.index_add_(0, owners, own.flatten(1, 2).mT @ columns.flatten(1, 2))
+            local.index_add_(0, part.owners, own.flatten(1, 2).mT @ columns.flatten(1, 2))
             shared.addmm_(common.flatten(0, 2).T, columns.flatten(0, 2)[:, dim:])
-            cross.index_add_(0, owners, own.flatten(2).mT @ basis)
+            cross.index_add_(0, part.owners, own.flatten(2).mT @ basis)
             cross_shared.addmm_(common.flatten(2).flatten(0, 1).T, basis.flatten(0, 1))
         if model.warp:
             shared[dim:, dim:-1].diagonal().add_(model.warp.prior.flatten())

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,6 +18,18 @@ BLOCKS = 32
 CLIP = 2.0
 # Times lie on a grid if their intervals are whole numbers of steps, to this share of a step.
 ON_GRID = 0.01
+
+
+class Blocks(NamedTuple):
+    """The columns of `Samples` as (blocks, length, ...), padded with weights of 0.
+
+    A block has one owner.
+    """
+
+    times: Tensor
+    values: Tensor
+    weights: Tensor
+    owners: Tensor
 
 
 @dataclass(frozen=True)
@@ -38,11 +51,15 @@ class Samples:
     count: int
 
     def __len__(self) -> int:
-        return len(self.times)
+        return self.times.shape[0]
 
     def __getitem__(self, index: Tensor) -> "Samples":
+        if index.dtype == torch.bool:
+            if index.all():
+                return self
+            index = index.nonzero().flatten()
         columns = (self.times, self.values, self.weights, self.owners)
-        times, values, weights, owners = (column[index] for column in columns)
+        times, values, weights, owners = (column.index_select(0, index) for column in columns)
         return Samples(times, values, weights, owners, self.count)
 
     @cached_property
@@ -86,12 +103,17 @@ class Samples:
         return starts.cumsum(0) - 1
 
     @cached_property
-    def padded(self) -> tuple[Tensor, Tensor]:
-        """The samples of each block as rows (blocks, length), and which places are not padding."""
+    def stacked(self) -> Blocks:
+        """The samples with a row for each block."""
         sizes = self.blocks.bincount()
         places = torch.arange(int(sizes.max()))
         present = places < sizes[:, None]
-        return (sizes.cumsum(0) - sizes)[:, None] + places * present, present
+        rows = (sizes.cumsum(0) - sizes)[:, None] + places * present
+        flat = self[rows.flatten()]
+        times, values, weights = (
+            column.unflatten(0, rows.shape) for column in (flat.times, flat.values, flat.weights)
+        )
+        return Blocks(times, values, weights * present[..., None], self.owners[rows[:, 0]])
 
     def per_recording(self, values: Tensor) -> Tensor:
         """Sums of per-sample values over each recording."""

@@ -1,6 +1,7 @@
 """Builds a torus one angle at a time, for as long as its held-out forecasts improve."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain
@@ -16,7 +17,7 @@ from .locate import relocate
 from .model import Model
 from .outliers import inliers
 from .refine import STEPS, LinearFit, fit_coefficients, refine
-from .samples import Samples
+from .samples import NOISE_FLOOR, Samples
 from .uncertainty import Uncertainty
 
 # The search runs on this much of the data. The final refinement uses all of it.
@@ -30,6 +31,8 @@ SHARE_OF_ERROR = 0.5
 SHARE_OF_VARIANCE = 0.01
 # Rare pulses are too few to give that confidence, so an error this many times lower counts anyway.
 DECISIVE = 20
+# A forecast within this many times the least noise ends the search.
+EXACT = 1.5
 # Modes are added for as long as they lower the held-out error by this log ratio.
 PROGRESS = 0.01
 # Short recordings with this much left unexplained may need two more angles before they forecast.
@@ -56,6 +59,11 @@ class Candidate:
 
     model: Model
     forecast: Forecast
+
+    @property
+    def exact(self) -> bool:
+        """Whether it forecasts every sample so well that nothing else could count as better."""
+        return bool((self.forecast.errors.square().mean(0) < (EXACT * NOISE_FLOOR) ** 2).all())
 
 
 @dataclass(frozen=True)
@@ -109,25 +117,25 @@ class Search:
         fresh = self._fresh_starts()
         # A locked angle refines the basis instead of adding to it, and takes a turn too.
         for _ in range(2 * MAX_DIM):
-            if latest.model.dim == (dim or MAX_DIM):
+            if latest.model.dim == (dim or MAX_DIM) or (dim is None and best.exact):
                 break
             starts = [*chain(*fresh[latest.model.dim : latest.model.dim + 1])]
             starts += seeds.spectral(latest.model, self.train, self.band, self.frequencies)
             if not starts:
                 break
-            grown = self._best([self._grow(start) for start in starts])
+            grown = self._best(map(self._grow, starts))
             reduced = self._lock(grown)
             if reduced is not grown and not self.beats(reduced, latest):
                 if dim is None:
                     break
                 reduced = grown
+            better = bool(dim) or not best.model.dim or self.beats(reduced, best)
+            if not better and reduced.model.dim > best.model.dim and self._explained(best):
+                break
             if dim is None and self.is_family(reduced.model):
                 break
             latest = reduced
-            if dim or not best.model.dim or self.beats(latest, best):
-                best = latest
-            elif latest.model.dim > best.model.dim and self._explained(best):
-                break
+            best = latest if better else best
         return best
 
     def widened(self, model: Model) -> Model:
@@ -144,16 +152,17 @@ class Search:
         samples = self.samples
         size = len(model.wavevectors)
         for _ in range(modes.ROUNDS):
-            kept = inliers(model, samples)
-            model = self._pruned(model, samples[kept], 4 * STEPS)
+            inlying, before = samples[inliers(model, samples)], model.wavevectors
+            model = self._pruned(model, inlying, 4 * STEPS)
             if not self.holdout.short and len(samples) < 2 * len(self.train):
                 break
-            model = model.with_modes(modes.proposals(model, samples[kept], wary=True))
+            model = model.with_modes(modes.proposals(model, inlying, wary=True))
             if len(model.wavevectors) <= size:
                 break
             size = len(model.wavevectors)
-            model = fit_coefficients(model, samples[kept]).model
-        model = self._pruned(model, samples[kept], STEPS)
+            model = fit_coefficients(model, inlying).model
+        if not torch.equal(model.wavevectors, before):
+            model = self._pruned(model, inlying, STEPS)
         model = model if self.frequencies is not None else lattice.canonical(model)
         kept = inliers(model, samples)
         return self._refine(model, samples[kept], 4 * STEPS), kept
@@ -184,9 +193,9 @@ class Search:
     def _judged(self, model: Model) -> Candidate:
         return Candidate(model, self.holdout.forecast(model))
 
-    def _best(self, candidates: list[Candidate]) -> Candidate:
-        best = candidates[0]
-        for other in candidates[1:]:
+    def _best(self, candidates: Iterator[Candidate]) -> Candidate:
+        best = next(candidates)
+        while not best.exact and (other := next(candidates, None)):
             if other.forecast.gain_over(best.forecast, self.holdout.blocks)[0] > 0:
                 best = other
         return best

@@ -11,7 +11,7 @@ from torch import Tensor
 from .. import fourier
 from . import modes
 from .model import CHUNK
-from .refine import RIDGE, LinearFit, Linearisation, whiten
+from .refine import RIDGE, LinearFit, Linearisation, basis_slices, whiten
 from .samples import Samples
 
 # Residuals count as correlated once independent ones would scatter so much this rarely.
@@ -46,19 +46,16 @@ class Uncertainty:
         covariance = self._covariance * growth.sqrt().outer(growth.sqrt())
         directions = torch.eye(len(covariance), dtype=covariance.dtype)
         parts = []
-        for rows in self._slices(len(times), len(covariance), len(self._coupling[1])):
-            theta = model.phases[owners[rows]] + times[rows, None] * model.frequencies
-            effects = self._effects(theta, owners[rows], times[rows], directions)
+        width = max(len(model.coefficients), len(covariance), len(self._coupling[1]))
+        for rows in torch.arange(len(times)).split(max(1, CHUNK // width // len(model.noise))):
+            whose, when = owners[rows], times[rows]
+            theta = model.phases[whose] + when[:, None] * model.frequencies
+            effects = self._effects(theta, model.basis(theta), whose, when, directions)
             drift = (effects @ covariance * effects).sum(-1)
-            parts.append(drift + inflation.mean() * self._at_known_frequencies(theta, owners[rows]))
+            parts.append(drift + inflation.mean() * self._at_known_frequencies(theta, whose))
         # Once the phase is lost, the error is that between two unrelated points of the torus.
         power = model.at(fourier.scatter(PROBES, model.dim)).var(0)
         return (torch.cat(parts) + self._omitted).minimum(2 * power + model.noise**2)
-
-    def _slices(self, points: int, *widths: int) -> tuple[Tensor, ...]:
-        model = self.fit.model
-        width = len(model.noise) * max(len(model.coefficients), *widths)
-        return torch.arange(points).split(max(1, CHUNK // width))
 
     @cached_property
     def _system(self) -> Linearisation:
@@ -84,15 +81,15 @@ class Uncertainty:
         solved = torch.linalg.solve_triangular(self.fit.factor.mT, whitened, upper=True)
         return solved.transpose(0, 1) * model.noise[:, None]
 
-    def _effects(self, theta: Tensor, owners: Tensor, times: Tensor, directions: Tensor) -> Tensor:
+    def _effects(
+        self, theta: Tensor, basis: Tensor, owners: Tensor, times: Tensor, directions: Tensor
+    ) -> Tensor:
         """∂x along directions of ω and the warp, with the phases and the coefficients following."""
-        model = self.fit.model
-        basis = model.basis(theta)
-        tangents, direct = model.sensitivities(theta, times, basis).tensor_split([model.dim], -1)
+        model, follow = self.fit.model, self._eliminated[0][owners] @ directions
+        changes = torch.cat([-follow, directions.expand(len(follow), -1, -1)], 1)
+        moved = model.sensitivities(theta, times, basis).flatten(1, -2) @ changes
         absorbed = torch.tensordot(basis, self._absorbed @ directions, 1)
-        return (
-            direct @ directions - tangents @ (self._eliminated[0][owners] @ directions) - absorbed
-        )
+        return moved.view_as(absorbed) - absorbed
 
     @cached_property
     def _covariance(self) -> Tensor:
@@ -110,19 +107,15 @@ class Uncertainty:
     @cached_property
     def _inflation(self) -> Tensor:
         """The factor by which each frequency's variance is really larger."""
-        model, samples = self.fit.model, self.samples
-        theta, residuals = model.angles(samples), model.residuals(samples)
-        covariance = self._covariance
-        if self.fixed:
-            covariance = torch.linalg.pinv(self._eliminated[1], hermitian=True)
-        both = theta.new_zeros(int(samples.blocks[-1]) + 1, 2, model.dim)
-        for rows in self._slices(len(samples), len(covariance)):
-            where = (theta[rows], samples.owners[rows], samples.times[rows])
-            influence = self._effects(*where, covariance[:, : model.dim])
-            weighted = influence * (samples.weights[rows] / model.noise**2)[..., None]
-            pulls, shares = weighted * residuals[rows, :, None], weighted * influence
-            both.index_add_(0, samples.blocks[rows], torch.stack([pulls, shares], 1).sum(2))
-        pulls, shares = both.unbind(1)
+        model = self.fit.model
+        directions = torch.linalg.pinv(self._eliminated[1], hermitian=True)[:, : model.dim]
+        sums, width = [], len(model.noise) * len(directions)
+        for part, theta, basis in basis_slices(model, self.samples, width):
+            influence = self._effects(theta, basis, part.owners, part.times, directions)
+            weighted = influence * (part.weights / model.noise**2)[..., None]
+            residuals = (part.values - basis @ model.coefficients)[..., None]
+            sums.append(torch.stack([weighted * residuals, weighted * influence]).sum((2, 3)))
+        pulls, shares = torch.cat(sums, 1)
         # Blocks far from the middle of a recording weigh most, so fewer of them really count.
         freedom = (shares.sum(0) ** 2 / shares.square().sum(0) - 1).clamp(min=1)
         inflation = pulls.square().sum(0) * (1 + 1 / freedom) / shares.sum(0)
