@@ -196,7 +196,10 @@ class Search:
     def _best(self, candidates: Iterator[Candidate]) -> Candidate:
         best = next(candidates)
         while not best.exact and (other := next(candidates, None)):
-            if other.forecast.gain_over(best.forecast, self.holdout.blocks)[0] > 0:
+            gain = other.forecast.gain_over(best.forecast, self.holdout.blocks)[0]
+            # Pieces that are joined wrongly can forecast as well, on a cycle with a loop in it.
+            looped = self.holdout.short and best.model.dim == 1 and not self.partial
+            if gain > 0 and not (looped and best.model.embeds and not other.model.embeds):
                 best = other
         return best
 
