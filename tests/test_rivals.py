@@ -5,11 +5,12 @@ from functools import partial
 
 import pytest
 import torch
+from rivals.bound import least_error
 from rivals.cases import CASES
 from rivals.results import Results
 from rivals.scores import HORIZON, Model, leading_exponents, miss, score
 
-from systems import STEP, future, orbits, rotors, settled
+from systems import STEP, future, orbits, rotors, settled, spread
 
 
 @pytest.mark.slow
@@ -55,6 +56,13 @@ def test_a_classical_rival_solves_a_clean_problem_that_suits_it(form):
         candidates = partial(sindy.candidates, getattr(sindy, form))
     truth = future(case.system, HORIZON)[:, :100]
     assert any(miss(model, truth) < 0.03 for _, model in candidates(t, x))
+
+
+def test_the_bound_of_rotors_is_that_of_a_line_through_their_angles():
+    case = CASES["three rotors"]
+    t, x = case.training(0)
+    slope_error = case.noise * spread(case.system) / (len(x) * (t - t.mean()).square().sum()).sqrt()
+    assert least_error(case, 0) == pytest.approx(float(slope_error) * 100 / 3**0.5, rel=0.01)
 
 
 def test_results_resume_and_forget(tmp_path):

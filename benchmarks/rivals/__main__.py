@@ -16,7 +16,7 @@ from .tables import tables
 
 parser = argparse.ArgumentParser("python -m rivals", description=__doc__)
 parser.add_argument("results", type=Path, help="the file that keeps finished runs")
-parser.add_argument("--seeds", type=int, default=2)
+parser.add_argument("--seeds", type=int, default=5)
 parser.add_argument("--redo-ours", action="store_true", help="forget the package's own runs")
 arguments = parser.parse_args()
 

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from itertools import product
 from statistics import median
 
+from .bound import least_error
 from .cases import CASES
 from .neural import NEURAL
 from .results import Figures, Results
@@ -81,6 +82,23 @@ def ratios(results: Results) -> Iterator[list[str]]:
         ]
 
 
+def bounds(results: Results, seeds: range) -> Iterator[list[str]]:
+    """Root mean squares over the seeds, since that is what the bound is for."""
+
+    def pooled(errors: Iterable[float]) -> float:
+        return math.hypot(*errors) / len(seeds) ** 0.5
+
+    for system, case in CASES.items():
+        if case.noise:
+            errors = {
+                method: pooled(results.of(system, method)[seed]["error"] for seed in seeds)
+                for method in (REGULARISER, *RIVALS)
+            }
+            least = pooled(least_error(case, seed) for seed in seeds)
+            over = (errors[REGULARISER], min(errors[rival] for rival in RIVALS))
+            yield [system, number(least), *(f"{error / least:.2f}" for error in over)]
+
+
 def data_needed(results: Results) -> Iterator[list[str]]:
     for system in CASES:
         ours, plain = (figure(results, system, way) for way in (REGULARISER_ON_FEW, PLAIN_ON_MANY))
@@ -126,6 +144,8 @@ def tables(results: Results, seeds: range) -> Iterator[str]:
     over = [f"over {what}" for what in ("its error", "the best neural error", "the torus's error")]
     header = ("system", "best rival", over[0], "seeds won", *over[1:], "cost")
     yield table("The regulariser against its targets", header, ratios(results))
+    header = ("system", "bound", "regulariser over it", "best rival over it")
+    yield table("What the noise allows", header, bounds(results, seeds))
     header = ("system", f"regulariser, {FEW} recordings", f"plain, {MANY} recordings", "ratio")
     yield table("Data needed", header, data_needed(results))
     header = ("system", "seed", "regulariser", "neural rivals", "ratio of times")
