@@ -43,4 +43,4 @@ def expand(fit: LinearFit, kept: Tensor, samples: Samples) -> tuple[LinearFit, T
     model = replace(fit.model, coefficients=blank, prior=None)
     tamed = replace(samples, values=winsorised(samples.values))
     kept = kept & inliers(fit_coefficients(model, tamed[kept]).model, samples)
-    return with_noise(fit_coefficients(model, samples[kept]), samples[kept]), kept
+    return with_noise(fit_coefficients(model, samples[kept])), kept

@@ -73,10 +73,10 @@ def fit_torus(
         fit, kept, rivals = aliases.settled(search, model)
         if search.holdout.short:
             fit, kept = polish.polished(fit, kept, components, fixed)
-    errors = Uncertainty(fit, components[kept], fixed).frequency_errors
+    errors = Uncertainty(fit, fixed).frequency_errors
     transient = verdict.transient(fit.model, components)
     fit, kept = channels.expand(fit, kept, samples)
-    inlying = samples[kept]
+    inlying = fit.samples
     model = polish.unwarped(modes.shrunk(fit), inlying)
     torus = _in_units(model, units, given)
     start_times = torch.stack([_first_time(recording) for recording in recordings])
@@ -100,7 +100,7 @@ def fit_torus(
         outlying_recordings=tuple(outlying.nonzero().flatten().tolist()),
         states=torch.cat([recording.states for recording in series]),
         layout=layout,
-        errors=Errors(Uncertainty(fit, inlying, fixed), units, owners, shifts),
+        errors=Errors(Uncertainty(fit, fixed), units, owners, shifts),
     )
     if result.aliases:
         warnings.warn(

@@ -52,10 +52,10 @@ def promising(model: Model, samples: Samples, level: float, *, wary: bool) -> tu
     return candidates[order], scores[order]
 
 
-def pruned(fit: LinearFit, samples: Samples) -> Model:
+def pruned(fit: LinearFit) -> Model:
     """The model without the modes that are within the noise. Each angle keeps its unit mode."""
     model = fit.model
-    strength = _strength(_wald(fit) / _moments(model, model.wavevectors, samples)[1])
+    strength = _strength(_wald(fit) / _moments(model, model.wavevectors, fit.samples)[1])
     kept = (strength > 1) | model.unit_modes
     return model.keeping(kept.nonzero().flatten())
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from .. import fourier, spectral
 from . import modes, outliers
 from .model import Model
-from .refine import STEPS, LinearFit, fit_coefficients, refine
+from .refine import STEPS, LinearFit, fit_coefficients, improve, refine, with_noise
 from .samples import NOISE_FLOOR, Samples
 from .uncertainty import Uncertainty
 from .warp import Warp
@@ -79,9 +79,11 @@ def _warped(model: Model, samples: Samples, fixed: bool) -> Model:
     for number in range(1, modes.ROUNDS):
         model = replace(_reweighted(fit), warp=warp)
         model = _grown(model, samples) if left > SETTLING else model
-        fit = refine(model, samples, fixed=fixed, steps=1)
+        fit = with_noise(fit_coefficients(model, samples))
+        variances = Uncertainty(fit, fixed).warp_variances
+        fit = improve(fit, fixed=fixed, steps=1)
         assert fit.model.warp
-        warp, variances = fit.model.warp, Uncertainty(fit, samples, fixed).warp_variances
+        warp = fit.model.warp
         warp = replace(warp, prior=_learned(warp.coefficients, warp.prior, variances)[0])
         gain = (model.noise / fit.model.noise).log().mean()
         left -= int(left <= SETTLING or (number >= GROWING and gain < PROGRESS))

@@ -7,6 +7,7 @@ keeps the cost linear in the number of recordings.
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
 from einops import rearrange
@@ -48,8 +49,13 @@ class LinearFit:
     """
 
     model: Model
+    samples: Samples
     factor: Tensor
     squares: Tensor
+
+    @cached_property
+    def system(self) -> "Linearisation":
+        return Linearisation.at(self)
 
     @property
     def cost(self) -> float:
@@ -93,12 +99,12 @@ def fit_coefficients(model: Model, samples: Samples) -> LinearFit:
         coefficients = torch.cholesky_solve(moments, factor[0])
     total = (samples.weights * samples.values**2).sum(0)
     squares = (total - (coefficients * moments).sum(0)).clamp(min=0)
-    return LinearFit(replace(model, coefficients=coefficients), factor, squares)
+    return LinearFit(replace(model, coefficients=coefficients), samples, factor, squares)
 
 
-def with_noise(fit: LinearFit, samples: Samples) -> LinearFit:
+def with_noise(fit: LinearFit) -> LinearFit:
     """The fit with each channel's noise measured from its residuals."""
-    model = fit.model
+    model, samples = fit.model, fit.samples
     observed = (samples.weights > 0).sum(0)
     phases = model.dim * (1 + (samples.lengths > 0).sum()) / len(model.noise)
     # What a coefficient with a prior takes from the residuals, its penalty gives back.
@@ -110,21 +116,24 @@ def with_noise(fit: LinearFit, samples: Samples) -> LinearFit:
 
 def refine(model: Model, samples: Samples, *, fixed: bool, steps: int) -> LinearFit:
     """Take up to `steps` steps towards the best phases, warp and, unless `fixed`, frequencies."""
-    fit = with_noise(fit_coefficients(model, samples), samples)
+    return improve(with_noise(fit_coefficients(model, samples)), fixed=fixed, steps=steps)
+
+
+def improve(fit: LinearFit, *, fixed: bool, steps: int) -> LinearFit:
+    """`refine`, from a fit whose noise has been measured."""
     damping = 1e-5
     for _ in range(steps):
-        system = Linearisation.at(fit, samples)
         while damping < 1e3:
-            phases, shared, promised = system.step(damping, fixed)
+            phases, shared, promised = fit.system.step(damping, fixed)
             if promised < CONVERGED:
                 return fit
-            trial = fit_coefficients(fit.model.moved(phases, shared), samples)
+            trial = fit_coefficients(fit.model.moved(phases, shared), fit.samples)
             if trial.cost < fit.cost:
                 break
             damping *= 30
         else:
             break
-        gain, fit = fit.cost - trial.cost, with_noise(trial, samples)
+        gain, fit = fit.cost - trial.cost, with_noise(trial)
         if gain < 20 * CONVERGED:
             break
         damping = max(damping / 10, RIDGE)
@@ -149,8 +158,8 @@ class Linearisation:
     absorbed_shared: Tensor
 
     @classmethod
-    def at(cls, fit: LinearFit, samples: Samples) -> "Linearisation":
-        model, zeros = fit.model, samples.values.new_zeros
+    def at(cls, fit: LinearFit) -> "Linearisation":
+        model, samples, zeros = fit.model, fit.samples, fit.squares.new_zeros
         (size, channels), dim = model.coefficients.shape, model.dim
         width = dim + (model.warp.coefficients.numel() if model.warp else 0)
         local, shared = zeros(samples.count, dim, dim + width + 1), zeros(width, width + 1)

@@ -207,7 +207,7 @@ class Search:
         return refine(model, samples, fixed=self.frequencies is not None, steps=steps)
 
     def _pruned(self, model: Model, samples: Samples, steps: int) -> Model:
-        return modes.pruned(self._refine(model, samples, steps), samples)
+        return modes.pruned(self._refine(model, samples, steps))
 
     def _grow(self, model: Model) -> Candidate:
         """Add modes in rounds, until none stands out or the forecast no longer gains."""
@@ -254,7 +254,7 @@ class Search:
             return False
         train = self.train[inliers(free.model, self.train)]
         fit = self._refine(free.model, train, STEPS)
-        slack = SLIP * float((relation * Uncertainty(fit, train, False).frequency_errors).norm())
+        slack = SLIP * float((relation * Uncertainty(fit, False).frequency_errors).norm())
         omega, orders = fit.model.frequencies, relation[relation != 0].abs()
         gain, error = locked.forecast.gain_over(free.forecast, self.holdout.blocks)
         if (relation.double() @ omega).abs() > slack:

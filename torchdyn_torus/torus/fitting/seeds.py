@@ -75,7 +75,7 @@ def geometric(
         if not options:
             break
         # Harmonics and combinations of the angles so far must not pass for new ones.
-        base = with_noise(fit_coefficients(_with_low_modes(model), whole), whole).model
+        base = with_noise(fit_coefficients(_with_low_modes(model), whole)).model
         misfits = [fit_coefficients(base.with_angle(*o), whole).squares.sum() for o in options]
         model = model.with_angle(*options[int(torch.stack(misfits).argmin())])
         bare = fit_coefficients(model, whole).model
@@ -87,7 +87,7 @@ def geometric(
 def _shaped(model: Model, samples: Samples) -> tuple[Model, Samples]:
     for _ in range(modes.ROUNDS):
         size = len(model.wavevectors)
-        model = modes.pruned(with_noise(fit_coefficients(model, samples), samples), samples)
+        model = modes.pruned(with_noise(fit_coefficients(model, samples)))
         model = model.with_modes(modes.proposals(model, samples))
         if len(model.wavevectors) <= size:
             break

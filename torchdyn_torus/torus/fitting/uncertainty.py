@@ -11,8 +11,7 @@ from torch import Tensor
 from .. import fourier
 from . import modes
 from .model import CHUNK
-from .refine import RIDGE, LinearFit, Linearisation, basis_slices, whiten
-from .samples import Samples
+from .refine import RIDGE, LinearFit, basis_slices, whiten
 
 # Residuals count as correlated once independent ones would scatter so much this rarely.
 CORRELATION_LEVEL = 0.01
@@ -24,10 +23,9 @@ PROBES = 1024
 
 @dataclass(frozen=True)
 class Uncertainty:
-    """The errors of a least-squares fit to these samples. `fixed` frequencies have none."""
+    """The errors of a least-squares fit. `fixed` frequencies have none."""
 
     fit: LinearFit
-    samples: Samples
     fixed: bool
 
     @property
@@ -58,23 +56,19 @@ class Uncertainty:
         return (torch.cat(parts) + self._omitted).minimum(2 * power + model.noise**2)
 
     @cached_property
-    def _system(self) -> Linearisation:
-        return Linearisation.at(self.fit, self.samples)
-
-    @cached_property
     def _omitted(self) -> Tensor:
-        return modes.omitted_variance(self.fit.model, self.samples)
+        return modes.omitted_variance(self.fit.model, self.fit.samples)
 
     @cached_property
     def _eliminated(self) -> tuple[Tensor, Tensor]:
         """How far the best phases move back as ω and the warp move, and the curvature in those."""
-        follow, curvature = self._system.eliminate_phases(RIDGE)
+        follow, curvature = self.fit.system.eliminate_phases(RIDGE)
         return follow[..., :-1], curvature[:, :-1]
 
     @cached_property
     def _absorbed(self) -> Tensor:
         """How far the best coefficients move back, (basis, state, shared)."""
-        model, system = self.fit.model, self._system
+        model, system = self.fit.model, self.fit.system
         by_phases = einsum(self._eliminated[0], system.absorbed, "r k j, r k p -> j p")
         whitened = system.absorbed_shared - by_phases
         whitened = rearrange(whitened, "j (c basis) -> c basis j", c=len(model.noise))
@@ -110,7 +104,7 @@ class Uncertainty:
         model = self.fit.model
         directions = torch.linalg.pinv(self._eliminated[1], hermitian=True)[:, : model.dim]
         sums, width = [], len(model.noise) * len(directions)
-        for part, theta, basis in basis_slices(model, self.samples, width):
+        for part, theta, basis in basis_slices(model, self.fit.samples, width):
             influence = self._effects(theta, basis, part.owners, part.times, directions)
             weighted = influence * (part.weights / model.noise**2)[..., None]
             residuals = (part.values - basis @ model.coefficients)[..., None]
@@ -129,8 +123,8 @@ class Uncertainty:
         U is how the whitened coefficients follow the whitened phases, whose covariance is
         therefore (I − UUᵀ)⁻¹.
         """
-        model, roots = self.fit.model, self._system.phase_roots(RIDGE)
-        coupling = (roots @ self._system.absorbed).flatten(0, 1)
+        model, roots = self.fit.model, self.fit.system.phase_roots(RIDGE)
+        coupling = (roots @ self.fit.system.absorbed).flatten(0, 1)
         left, sizes, right = torch.linalg.svd(coupling, full_matrices=False)
         left, right = left.unflatten(0, (-1, model.dim)), right.unflatten(1, (len(model.noise), -1))
         return left, sizes, right, roots
