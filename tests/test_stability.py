@@ -75,9 +75,10 @@ def test_known_systems_from_one_state(name, exponents):
     assert assert_exponents(system.field, torus, exponents).attracting
 
 
-def test_the_published_period_of_a_relaxation_oscillation():
-    torus = find_torus(van_der_pol(3), torch.tensor([1.0, 0]))
-    assert float(torus.periods) == pytest.approx(8.8590955, abs=1e-6)
+@pytest.mark.parametrize(("mu", "period"), [(3, 8.8590955), (10, 19.0783696)])
+def test_the_published_period_of_a_relaxation_oscillation(mu, period):
+    torus = find_torus(van_der_pol(mu), torch.tensor([1.0, 0]))
+    assert float(torus.periods) == pytest.approx(period, abs=1e-6)
 
 
 @pytest.mark.parametrize(

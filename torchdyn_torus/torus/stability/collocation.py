@@ -62,6 +62,10 @@ class Collocation:
         return tuple(self.states.shape[:-1])
 
     @cached_property
+    def spread(self) -> float:
+        return float(self.states.flatten(0, -2).var(0).sum().sqrt())
+
+    @cached_property
     def velocities(self) -> Tensor:
         return spectral.along(self.states, self.frequencies)
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .. import spectral
 from .collocation import Collocation
-from .flowlines import Lines, propagators
+from .flowlines import Lines, product, propagators
 
 # h‖B‖ in a Magnus step, and the steps in a leg. The columns are made orthogonal after each leg,
 # before the strongest direction can swamp the weakest.
@@ -57,11 +57,21 @@ def exponents(grid: Collocation, tolerance: float) -> tuple[Tensor, float]:
     return torch.from_numpy(values).sort(descending=True).values, float(error)
 
 
+def top_exponent(grid: Collocation, sign: int) -> float:
+    """The greatest exponent with time running this way, roughly and at a Newton step's cost."""
+    if len(grid.axes) - grid.dim == 1:
+        return sign * float(exponents(grid, math.inf)[0])
+    # A is far smoother than B, which a grid that only holds the torus may not resolve.
+    lines = Lines.under(grid.jacobians, sign * grid.frequencies, reach=1.0)
+    flows = propagators(lines.follow(sign * grid.jacobians), lines.period / lines.steps)
+    whole = lines.follow(grid.projectors, 2 * lines.steps)[1:] @ product(flows)
+    growth = np.vstack(list(islice(_growth(whole, lines, 1), FIRST_RETURNS // BATCH)))
+    return float(_average(growth[FIRST_RETURNS // 4 :])[0])
+
+
 def _legs(flows: Tensor, length: int) -> Tensor:
-    """The products of so many consecutive flows, a power of two."""
-    for _ in range(int(math.log2(length))):
-        flows = flows[1::2] @ flows[::2]
-    return flows
+    """The products of so many consecutive flows."""
+    return product(flows.unflatten(0, (-1, length)).transpose(0, 1))
 
 
 def _growth(legs: Tensor, lines: Lines, width: int) -> Iterator[np.ndarray]:

@@ -108,6 +108,14 @@ def propagators(matrices: Tensor, step: float) -> Tensor:
     return torch.linalg.solve_ex(even - exponent / 2, even + exponent / 2)[0]
 
 
+def product(flows: Tensor) -> Tensor:
+    """The flow over all the steps along the first axis, multiplied in pairs."""
+    if len(flows) == 1:
+        return flows[0]
+    paired = product(flows[1::2] @ flows[:-1:2])
+    return flows[-1] @ paired if len(flows) % 2 else paired
+
+
 class Solver:
     """Solves v̇ = Bv + g for the v that is a function on the torus. B must be hyperbolic."""
 
@@ -118,9 +126,7 @@ class Solver:
         self.step = self.lines.period / self.lines.steps
         self.matrices = self.lines.follow(self.sign * matrices)
         self.flows = propagators(self.matrices, self.step)
-        self.whole = self.flows[0]
-        for flow in self.flows[1:]:
-            self.whole = flow @ self.whole
+        self.whole = product(self.flows)
 
     def __call__(self, forcing: Tensor) -> Tensor:
         """v for g, both shaped (*sizes, size, columns)."""

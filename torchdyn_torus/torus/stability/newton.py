@@ -15,6 +15,8 @@ from ..series import Torus
 from .collocation import KEPT, MAX_POINTS, Collocation, size_of
 from .flowlines import Solver
 from .guess import guesses
+from .limit import is_limit
+from .orbit import dead_end, orbits
 
 TOLERANCE = 1e-9
 MAX_STEPS = 60
@@ -27,8 +29,11 @@ DAMPING = 0.3
 # the second, if most of it lies in modes that the grid cannot hold, as with a ReLU field.
 NEARLY = 1e-4
 ROUGH = 0.03
+# The normal spaces are resolved when their highest modes are this small.
+RESOLVED = 1e-3
 # Newton's method has left the torus that it was given when the spread changes by this factor.
 STRAYED = 5.0
+UNSETTLED = "the orbit settles on no cycle or torus. It may be chaotic, or still decaying"
 
 
 @dataclass(frozen=True)
@@ -79,21 +84,33 @@ def example_of(start: Torus | Tensor) -> Tensor:
 
 def search(field: Precise, start: Torus | Tensor, effort: Effort) -> Torus:
     if isinstance(start, Torus):
-        return _solve(field, start, effort)
-    reasons = {}
+        return _as_torus(_solve(field, start, effort), effort.tolerance)
+    reasons = []
     for sign in effort.directions:
-        for guess in guesses(field, start, sign, effort.rounds):
-            if isinstance(guess, str):
-                reasons[sign] = f"No invariant torus was found from this state: {guess}."
-                continue
+        try:
+            return _as_torus(_limit(field, start, sign, effort), effort.tolerance)
+        except NoTorusError as error:
+            reasons.append(error)
+    raise reasons[0]
+
+
+def _limit(field: Precise, state: Tensor, sign: int, effort: Effort) -> Collocation:
+    """The torus that the orbit of this state settles on, with time running this way."""
+    for orbit in orbits(field, state, sign, effort.rounds):
+        failure = dead_end(UNSETTLED)
+        for guess in guesses(orbit):
+            guess.wavevectors *= sign
             try:
-                return _solve(field, guess, effort)
+                grid = _solve(field, guess, effort)
             except NoTorusError as error:
-                reasons[sign] = str(error)
-    raise NoTorusError(reasons[effort.directions[0]])
+                failure = error
+                continue
+            if is_limit(grid, orbit, sign, effort.tolerance):
+                return grid
+    raise failure
 
 
-def _solve(field: Precise, start: Torus, effort: Effort) -> Torus:
+def _solve(field: Precise, start: Torus, effort: Effort) -> Collocation:
     first = Collocation.on(field, start, effort.points)
     grid = _converged(first, effort)
     if max(effort.tolerance, NEARLY) < grid.residual < ROUGH and grid.sizes != first.sizes:
@@ -102,14 +119,18 @@ def _solve(field: Precise, start: Torus, effort: Effort) -> Torus:
             finer = replace(first, states=spectral.resampled(first.states, grid.sizes))
             grid = min(grid, _converged(finer, effort), key=lambda option: option.residual)
     _check(grid, effort.tolerance)
-    floor = max(grid.residual, effort.tolerance) * 1e-4
+    return grid
+
+
+def _as_torus(grid: Collocation, tolerance: float) -> Torus:
+    floor = max(grid.residual, tolerance) * 1e-4
     wavevectors, coefficients = spectral.series(grid.states, grid.dim, floor)
     signs = grid.frequencies.sign().long()
     return Torus.from_series(grid.frequencies.abs(), wavevectors * signs, coefficients @ grid.axes)
 
 
 def _converged(grid: Collocation, effort: Effort) -> Collocation:
-    first = _spread(grid)
+    first = grid.spread
     for _ in range(MAX_STEPS):
         if not grid.residual > effort.tolerance:
             break
@@ -118,14 +139,12 @@ def _converged(grid: Collocation, effort: Effort) -> Collocation:
         moved = grid.refined(tails, effort.points) if unresolved else None
         moved = moved or _improved(grid)
         if moved is None and not unresolved and grid.residual < ROUGH:
-            # A stall may come from aliasing in the linear equation, and not in R itself.
-            finer = grid.refined(tails, effort.points)
-            moved = finer and _improved(finer)
+            moved = _improved_when_finer(grid, tails, effort.points)
         if moved is None:
             break
         grid = moved
-        if not 1 / STRAYED < _spread(grid) / first < STRAYED:
-            fate = "shrinks to a point" if _spread(grid) < first else "grows without bound"
+        if not 1 / STRAYED < grid.spread / first < STRAYED:
+            fate = "shrinks to a point" if grid.spread < first else "grows without bound"
             raise NoTorusError(f"The field has no invariant torus near this one: it {fate}.")
     return grid
 
@@ -155,6 +174,18 @@ def _improved(grid: Collocation) -> Collocation | None:
     return None
 
 
+def _improved_when_finer(grid: Collocation, tails: Tensor, points: int) -> Collocation | None:
+    """A stall may come from aliasing in the linear equation, and not in R itself."""
+    while finer := grid.refined(tails, points):
+        if moved := _improved(finer):
+            return moved
+        # Only on a cycle is a far finer grid cheap.
+        if grid.dim > 1 or not spectral.tails(finer.projectors, 1, KEPT) > RESOLVED:
+            break
+        grid = finer
+    return None
+
+
 def _check(grid: Collocation, tolerance: float) -> None:
     if not math.isfinite(grid.residual):
         raise NoTorusError("The field returns NaN or infinity near this torus.")
@@ -166,7 +197,3 @@ def _check(grid: Collocation, tolerance: float) -> None:
             f"The field has no invariant torus near this one: Newton's method stalls at a residual "
             f"of {grid.residual:.2g}. The torus may have broken up, or locked its phases."
         )
-
-
-def _spread(grid: Collocation) -> float:
-    return float(grid.states.flatten(0, -2).var(0).sum().sqrt())
