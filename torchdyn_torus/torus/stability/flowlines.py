@@ -23,6 +23,8 @@ TURN = 4.0
 SHIFT = 1e-9
 # The most numbers in the matrices along all the lines: 400 MB.
 MAX_NUMBERS = 50_000_000
+# They are worked on in pieces of this many. Larger temporaries are fresh memory, which is slow.
+PIECE = 2**19
 
 
 @dataclass(frozen=True)
@@ -77,8 +79,14 @@ class Lines:
         """A function on the grid at every so many half steps of the lines, with both ends."""
         nodes = torch.arange(0, 2 * self.steps + 1, every)
         places = (nodes if self.frequencies[self.axis] > 0 else -nodes) % (2 * self.steps)
-        values = spectral.resampled(values.movedim(self.axis, 0), [2 * self.steps])[places]
-        return self.moved(values, nodes.double() * (self.period / (2 * self.steps)))
+        times = nodes.double() * (self.period / (2 * self.steps))
+        values = values.movedim(self.axis, 0)
+        followed = values.new_empty(len(nodes), *values.shape[1:])
+        pieces = math.ceil(2 * self.steps * values[0].numel() / PIECE)
+        parts = (whole.flatten(len(self.sizes)).chunk(pieces, -1) for whole in (values, followed))
+        for source, target in zip(*parts, strict=True):
+            target.copy_(self.moved(spectral.resampled(source, [2 * self.steps])[places], times))
+        return followed
 
     def gather(self, values: Tensor) -> Tensor:
         """The function on the grid that has these values at the start of each step."""
@@ -95,17 +103,20 @@ class Lines:
         turns = turns[..., : self.section[-1] // 2 + 1]
         turns = turns.reshape(*turns.shape, *[1] * (values.ndim - turns.ndim))
         waves = torch.fft.rfftn(values, dim=axes) * turns
-        return torch.fft.irfftn(waves, self.section, dim=axes).contiguous()
+        return torch.fft.irfftn(waves, self.section, dim=axes)
 
 
 def propagators(matrices: Tensor, step: float) -> Tensor:
     """The flow of v̇ = Bv over each step, from B at the half steps."""
-    start, middle, end = matrices[:-1:2], matrices[1::2], matrices[2::2]
-    exponent = (start + end).add_(middle, alpha=4).mul_(step / 6)
-    exponent.add_(end @ start - start @ end, alpha=step**2 / 12)
-    # The (2, 2) Padé approximant is of fourth order too, and stable however stiff B is.
-    even = exponent @ exponent / 12 + torch.eye(matrices.shape[-1])
-    return torch.linalg.solve_ex(even - exponent / 2, even + exponent / 2)[0]
+    flows, piece = torch.empty_like(matrices[1::2]), math.ceil(PIECE / matrices[0].numel())
+    parts = (whole.split(piece) for whole in (matrices[:-1:2], matrices[1::2], matrices[2::2], flows))
+    for start, middle, end, flow in zip(*parts, strict=True):
+        exponent = (start + end).add_(middle, alpha=4).mul_(step / 6)
+        exponent.add_(end @ start - start @ end, alpha=step**2 / 12)
+        # The (2, 2) Padé approximant is of fourth order too, and stable however stiff B is.
+        even = exponent @ exponent / 12 + torch.eye(matrices.shape[-1])
+        flow.copy_(torch.linalg.solve_ex(even - exponent / 2, even + exponent / 2)[0])
+    return flows
 
 
 def product(flows: Tensor) -> Tensor:
