@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ...fields import Precise
-from .. import fourier, spectral
+from .. import spectral
 from ..series import Torus, left_inverse
 from .steps import generator, shifted
 
@@ -41,21 +41,26 @@ class Collocation:
                 "amplitude, has no normal directions. Pass one in the field's whole state."
             )
         torus = Torus.from_series(torus.frequencies, torus.wavevectors, torus.coefficients)
-        coefficients, unit = torus.coefficients, _units(field, torus)
-        # The rounder the torus, the fewer modes its normal spaces have.
-        waves = coefficients[1:] / unit
-        variances, directions = torch.linalg.eigh(waves.T @ waves / 2)
-        lengths = variances.clamp(min=FLATTEST**2 * float(variances[-1])).sqrt()
-        axes = (directions * lengths) @ directions.T * unit
         sizes = [max(16, spectral.grid_size(2 * mode / KEPT + 1)) for mode in torus.modes]
         while not _affordable(sizes, torus.state_size, points) and max(sizes) > 8:
             sizes[sizes.index(max(sizes))] -= 4
-        states = spectral.sample(torus.wavevectors, coefficients @ axes.inverse(), sizes)
-        return cls(field, axes, torus.frequencies, states)
+        states = spectral.sample(torus.wavevectors, torus.coefficients, sizes)
+        unit = _units(field, torus, states)
+        # The rounder the torus, the fewer modes its normal spaces have.
+        waves = torus.coefficients[1:] / unit
+        variances, directions = torch.linalg.eigh(waves.T @ waves / 2)
+        lengths = variances.clamp(min=FLATTEST**2 * float(variances[-1])).sqrt()
+        axes = (directions * lengths) @ directions.T * unit
+        return cls(field, axes, torus.frequencies, states @ axes.inverse())
 
     @property
     def dim(self) -> int:
         return len(self.frequencies)
+
+    @property
+    def width(self) -> int:
+        """The number of normal directions."""
+        return len(self.axes) - self.dim
 
     @property
     def sizes(self) -> tuple[int, ...]:
@@ -128,7 +133,7 @@ class Collocation:
         Tangent vectors stay tangent under B, and shrink or grow at the mean normal rate.
         """
         inner = self.projectors @ self.jacobians @ self.projectors
-        mean = inner.diagonal(dim1=-2, dim2=-1).sum(-1).mean() / (len(self.axes) - self.dim)
+        mean = inner.diagonal(dim1=-2, dim2=-1).sum(-1).mean() / self.width
         return inner + self.swing - self.swing.mT + mean * (self.tangents @ self.duals)
 
     def refined(self, tails: Tensor, points: int = MAX_POINTS) -> "Collocation | None":
@@ -153,12 +158,12 @@ class Collocation:
         return (self.axes.inverse().T @ (matrices @ self.axes.T)).unflatten(0, self.sizes)
 
 
-def _units(field: Precise, torus: Torus) -> Tensor:
+def _units(field: Precise, torus: Torus, states: Tensor) -> Tensor:
     """Each channel's spread, except where that is mostly the torus's error and so says nothing."""
-    theta = fourier.scatter(256, torus.dim)
-    velocities = torus.velocity(theta)
-    doubtful = (field(torus(theta)) - velocities).norm(dim=0) > DOUBT * velocities.norm(dim=0)
-    return torus.scale.where(~doubtful, torus.scale.clamp(min=torus.spread.square().mean().sqrt()))
+    velocities = spectral.along(states, torus.frequencies).flatten(0, -2)
+    misses, scale = field(states.flatten(0, -2)) - velocities, torus.scale
+    doubtful = misses.norm(dim=0) > DOUBT * velocities.norm(dim=0)
+    return scale.where(~doubtful, scale.clamp(min=torus.spread.square().mean().sqrt()))
 
 
 def size_of(vectors: Tensor) -> float:

@@ -27,9 +27,9 @@ BATCH = 32
 
 def exponents(grid: Collocation, tolerance: float) -> tuple[Tensor, float]:
     """The exponents, descending, and a bound on the error of computing them from this B."""
-    width = len(grid.axes) - grid.dim
-    total = float((grid.projectors * grid.jacobians.mT).sum((-2, -1)).mean())
-    if width == 1:
+    # The tangent exponents are zero, so the normal ones add up to the mean divergence.
+    total = float(grid.jacobians.diagonal(dim1=-2, dim2=-1).sum(-1).mean())
+    if grid.width == 1:
         return torch.tensor([total], dtype=torch.float64), 0.0
 
     lines = Lines.under(grid.normal_flow, grid.frequencies, REACH, LEG)
@@ -43,7 +43,7 @@ def exponents(grid: Collocation, tolerance: float) -> tuple[Tensor, float]:
     legs = lines.follow(grid.projectors, 2 * LEG)[1:] @ (fine + correction)
 
     returns = BATCH * max(1, min(FIRST_RETURNS, MAX_LEGS // len(legs)) // BATCH)
-    orbit, growth = _growth(legs, lines, width), np.zeros((0, width))
+    orbit, growth = _growth(legs, lines, grid.width), np.zeros((0, grid.width))
     while True:
         growth = np.vstack([growth, *islice(orbit, (returns - len(growth)) // BATCH)])
         # The first quarter only lets the columns line up.
@@ -59,7 +59,7 @@ def exponents(grid: Collocation, tolerance: float) -> tuple[Tensor, float]:
 
 def top_exponent(grid: Collocation, sign: int) -> float:
     """The greatest exponent with time running this way, roughly and at a Newton step's cost."""
-    if len(grid.axes) - grid.dim == 1:
+    if grid.width == 1:
         return sign * float(exponents(grid, math.inf)[0])
     # A is far smoother than B, which a grid that only holds the torus may not resolve.
     lines = Lines.under(grid.jacobians, sign * grid.frequencies, reach=1.0)

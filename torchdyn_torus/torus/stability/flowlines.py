@@ -109,7 +109,9 @@ class Lines:
 def propagators(matrices: Tensor, step: float) -> Tensor:
     """The flow of v̇ = Bv over each step, from B at the half steps."""
     flows, piece = torch.empty_like(matrices[1::2]), math.ceil(PIECE / matrices[0].numel())
-    parts = (whole.split(piece) for whole in (matrices[:-1:2], matrices[1::2], matrices[2::2], flows))
+    parts = (
+        whole.split(piece) for whole in (matrices[:-1:2], matrices[1::2], matrices[2::2], flows)
+    )
     for start, middle, end, flow in zip(*parts, strict=True):
         exponent = (start + end).add_(middle, alpha=4).mul_(step / 6)
         exponent.add_(end @ start - start @ end, alpha=step**2 / 12)

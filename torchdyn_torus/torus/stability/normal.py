@@ -104,14 +104,15 @@ def measure(field: Precise, torus: Torus, effort: Effort) -> NormalFrame:
     rate = grid.speed / len(grid.axes) ** 0.5
     wanted = SLACK * max(grid.residual, effort.tolerance) * rate
     while True:
-        # What the grid misses of B oscillates fast, and so moves the exponents at second order.
-        tails = spectral.tails(grid.normal_flow, grid.dim, KEPT).square() / rate
-        tails = tails.maximum(spectral.tails(grid.jacobians, grid.dim, KEPT))
+        tails = spectral.tails(grid.jacobians, grid.dim, KEPT)
+        if grid.width > 1:
+            # What the grid misses of B oscillates fast, and so moves the exponents at second order.
+            tails = tails.maximum(spectral.tails(grid.normal_flow, grid.dim, KEPT).square() / rate)
         finer = grid.refined(tails, effort.points) if tails.max() > wanted else None
         if finer is None:
             break
         grid = finer
-    if not grid.normal_flow.isfinite().all():
+    if not tails.isfinite().all():
         raise NoTorusError("The field's Jacobian is NaN or infinite on this torus.")
     values, error = exponents(grid, wanted)
     # On an invariant torus A DK = D(DK ω), and so the tangent exponents are zero.
