@@ -44,7 +44,12 @@ class Waves(NamedTuple):
 
     def phase(self, states: Tensor, clock: Tensor, *, reuse: bool = False) -> Tensor:
         """φ = k s − ω Δt − θ. `reuse` saves a buffer, in a way that `vmap` cannot follow."""
-        angles = clock.T @ self.timing().neg_()
+        if torch.compiler.is_compiling():
+            # A compiler fuses products and sums with what follows, but not a matrix product.
+            intervals, ones, present = clock[:, :, None]
+            angles = -(self.frequency * intervals + self.phase_x * ones + self.phase_t * present)
+        else:
+            angles = clock.T @ self.timing().neg_()
         if self.dense():
             return angles + einsum(states, self.wavenumber, "p feature, wave feature -> p wave")
         return torch.addcmul(angles, states, self.wavenumber, out=angles if reuse else None)
@@ -52,6 +57,11 @@ class Waves(NamedTuple):
 
 def sums(cosine: Tensor, sine: Tensor, clock: Tensor, scratch: Tensor | None = None) -> Tensor:
     """Σ cos² φ, Σ Δt cos φ sin φ, Σ cos φ sin φ and Σ 1 over the positions, (4, channels)."""
+    if torch.compiler.is_compiling():
+        intervals, _, present = clock[:, :, None]
+        products = cosine * sine
+        terms = cosine * cosine * present, products * intervals, products * present
+        return torch.stack([term.sum(0) for term in (*terms, present.expand_as(cosine))])
     present = clock[2:]
     squares = present @ torch.mul(cosine, cosine, out=scratch)
     products = clock[:2] @ torch.mul(cosine, sine, out=scratch)
