@@ -49,7 +49,10 @@ class Collocation:
         # The rounder the torus, the fewer modes its normal spaces have.
         waves = torus.coefficients[1:] / unit
         variances, directions = torch.linalg.eigh(waves.T @ waves / 2)
-        lengths = variances.clamp(min=FLATTEST**2 * float(variances[-1])).sqrt()
+        # The basic modes' own planes are rounded even where many channels repeat one of them.
+        widest, basic = variances[-1].repeat(len(unit)), 2 * torus.dim
+        widest[-basic:].clamp_(max=basic)
+        lengths = variances.maximum(FLATTEST**2 * widest).sqrt()
         axes = (directions * lengths) @ directions.T * unit
         return cls(field, axes, torus.frequencies, states @ axes.inverse())
 
