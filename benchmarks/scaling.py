@@ -27,6 +27,9 @@ from torch import Tensor, nn
 import torchdyn_torus as package
 from torchdyn_torus import Torus, plots
 from torchdyn_torus.cli.app import app
+from torchdyn_torus.torus import fourier, spectral
+from torchdyn_torus.torus.stability.report import Report
+from torchdyn_torus.waves import inspection
 
 from systems import STEP, rotors
 from training import Learner, loader, network, trainer
@@ -76,12 +79,22 @@ def fitting(**sizes: int) -> Job:
     return job
 
 
-def predicting(times: int) -> Job:
-    return partial(fitting(count=1, samples=1000)().predict, clock(times))
+def predicting(times: int, band: float | None = None) -> Job:
+    return partial(fitting(count=1, samples=1000)().predict, clock(times), band=band)
 
 
-def locating(states: int) -> Job:
-    return partial(torus().phase, recordings(states, 1)[1][:, 0])
+def evaluating(count: int, *functions: Callable[[Tensor], Tensor]) -> Job:
+    theta = math.tau * torch.rand(count, 2, dtype=torch.float64)
+    return lambda: [function(theta) for function in functions]
+
+
+def tracing(count: int) -> Job:
+    surface = torus(8)
+    return evaluating(count, surface, surface.velocity, surface.tangents)
+
+
+def locating(method: Callable[[Torus, Tensor], Tensor], states: int) -> Job:
+    return partial(method, torus(), recordings(states, 1)[1][:, 0])
 
 
 def forecasting(times: int) -> Job:
@@ -107,6 +120,13 @@ def penalising(parameters: int) -> Job:
     return lambda: loss(net).backward()
 
 
+def resonating(modes: int) -> Job:
+    side = round(math.sqrt(2 * modes))
+    states = embedding(fourier.grid([side, side])).unflatten(0, (side, side))
+    every_mode = spectral.series(states, 2, floor=-1)
+    return package.TorusLoss(Torus.from_series(torch.tensor(FREQUENCIES), *every_mode)).resonances
+
+
 def finding(size: int) -> Job:
     return partial(package.find_torus, field, torch.full((size,), 0.5))
 
@@ -115,14 +135,20 @@ def framing(size: int) -> Job:
     return partial(package.normal_frame, field, finding(size)())
 
 
-def training(callback: Callable, net: nn.Module, count: int = 64) -> Job:
+def reading_a_frame(size: int = 4, count: int = 100) -> Job:
+    """The first use of a frame computes it."""
+    normal = framing(size)()
+    return evaluating(count, normal.frame, normal.rates)
+
+
+def training(callback: Callable, net: nn.Module, **sizes: int) -> Job:
     """Twenty steps, so that most of the time is the callback's."""
-    t, x = (part.float() for part in recordings(count))
+    t, x = (part.float() for part in recordings(**sizes))
     return lambda: trainer(callback(t, x), max_steps=20).fit(Learner(t, net), loader(x))
 
 
 def regularising(count: int) -> Job:
-    return training(package.TorusRegularizer, network(4), count)
+    return training(package.TorusRegularizer, network(4), count=count)
 
 
 def monitoring(parameters: int) -> Job:
@@ -136,10 +162,52 @@ def waving(samples: int) -> Job:
     return lambda: (layer(x, dt).square().mean().backward(), package.apply_laplacian(layer))
 
 
+class WaveField(nn.Module):
+    """The sum of so many wave layers, each with a correction."""
+
+    def __init__(self, layers: int) -> None:
+        super().__init__()
+        self.layers = nn.ModuleList(package.WFB(4, 4, laplacian_weight=0.1) for _ in range(layers))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return sum(layer(x, 1.0) for layer in self.layers) / len(self.layers)
+
+
+def correcting(layers: int) -> Job:
+    """Recordings of two samples, so that each layer runs as seldom as it can."""
+    return training(lambda *_: package.LaplacianCorrection(), WaveField(layers), samples=2)
+
+
+def tabulating(channels: int) -> Job:
+    return partial(inspection.parameters, package.WFB(4, channels))
+
+
+def correlating(samples: int) -> Job:
+    x, dt = torch.randn(samples, 4), torch.rand(samples)
+    return partial(inspection.correlations, package.WFB(4, 96), x, dt, x.norm(dim=1))
+
+
+def changing_intervals(samples: int) -> Job:
+    layer, x = package.WFB(4, 96), torch.randn(samples, 4)
+    return partial(inspection.interval_effects, lambda dt: layer(x, dt).std(), torch.rand(samples))
+
+
 def scanning(length: int) -> Job:
     layer = package.WaveScan(4, 32, max_frequency=3)
     x, t = torch.randn(8, length, 4), torch.rand(8, length).cumsum(1)
     return lambda: layer(x, t).square().mean().backward()
+
+
+def streaming(length: int) -> Job:
+    layer, x = package.WaveScan(4, 32, max_frequency=3), torch.randn(length, 8, 4)
+
+    @torch.no_grad()
+    def job() -> None:
+        state = None
+        for observed in x:
+            _, state = layer.step(observed, STEP, state)
+
+    return job
 
 
 def regressing(length: int) -> Job:
@@ -148,16 +216,39 @@ def regressing(length: int) -> Job:
     return lambda: layer(x, t, t).square().mean().backward()
 
 
+def encoding(length: int) -> Job:
+    layer = package.WaveRegression(32, max_frequency=3)
+    x, t = torch.randn(8, length, 4), torch.rand(8, length).cumsum(1)
+    return lambda: layer.spectrum(x, t).at(t).square().mean().backward()
+
+
+def drawing(*drawings: Callable[[], plots.Axes]) -> Job:
+    return lambda: [(plots.plt.figure(), draw().figure.canvas.draw()) for draw in drawings]
+
+
 def plotting(samples: int) -> Job:
     t, x = recordings(1, samples)
-    drawings = (
+    return drawing(
         partial(plots.torus, torus(), x[0]),
         partial(plots.spectrum, torus()),
         partial(plots.phase_drift, torus(), t, x[0]),
         partial(plots.forecasts, t, x[0, :, 0], {"guess": x[0, :, 1]}),
         partial(plots.forecast_errors, t, x, {"guess": -x}),
     )
-    return lambda: [(plots.plt.figure(), draw().figure.canvas.draw()) for draw in drawings]
+
+
+def plotting_a_band(samples: int) -> Job:
+    t, x = recordings(1, samples)
+    return drawing(partial(plots.band, t, x[0, :, 0] - NOISE, x[0, :, 0] + NOISE))
+
+
+def plotting_exponents(reports: int) -> Job:
+    history = [Report(step, "attracting", exponents=-torch.rand(2)) for step in range(reports)]
+    return drawing(partial(plots.exponents, history))
+
+
+def plotting_waves(channels: int) -> Job:
+    return drawing(partial(plots.wave_parameters, package.WFB(4, channels)))
 
 
 def command(*arguments: object) -> Job:
@@ -180,19 +271,35 @@ JOBS: list[tuple[str, str, int, Callable[[int], Job]]] = [
     ("`fit_torus`", "recordings", 10**4, lambda n: fitting(count=n)),
     ("`fit_torus`", "channels", 256, lambda n: fitting(size=n)),
     ("`TorusFit.predict`", "times", 10**6, predicting),
-    ("`Torus.phase`", "states", 10**5, locating),
+    ("`TorusFit.predict` with a band", "times", 10**6, partial(predicting, band=0.95)),
+    ("`Torus.from_function`", "channels", 256, lambda n: partial(torus, n)),
+    ("`Torus`, its `velocity` and `tangents`", "phases", 10**6, tracing),
+    ("`Torus.phase`", "states", 10**5, partial(locating, Torus.phase)),
+    ("`Torus.distance`", "states", 10**5, partial(locating, Torus.distance)),
     ("`Torus.forecast`", "times", 10**5, forecasting),
     ("`project`", "parameters", 10**6, lambda n: projecting(network_of(n))),
     ("`project`", "channels", 64, lambda n: projecting(network(n, width=128), n)),
     ("`TorusLoss` and its gradient", "parameters", 10**6, penalising),
+    ("`TorusLoss.resonances`", "modes", 1000, resonating),
     ("`find_torus` from a state", "channels", 64, finding),
     ("`normal_frame`", "channels", 64, framing),
+    ("`NormalFrame.frame` and `rates`", "channels", 64, reading_a_frame),
+    ("`NormalFrame.frame` and `rates`", "phases", 10**6, lambda n: reading_a_frame(count=n)),
     ("20 steps with `TorusRegularizer`", "recordings", 640, regularising),
     ("20 steps with `NormalFrameMonitor`", "parameters", 40_000, monitoring),
+    ("20 steps with `LaplacianCorrection`", "layers", 100, correcting),
     ("`WFB` and `apply_laplacian`", "samples", 10**5, waving),
+    ("`inspection.parameters`", "channels", 10**4, tabulating),
+    ("`inspection.correlations`", "samples", 10**5, correlating),
+    ("`inspection.interval_effects`", "samples", 10**5, changing_intervals),
     ("`WaveScan`", "times", 10**4, scanning),
+    ("`WaveScan.step`", "times", 10**4, streaming),
     ("`WaveRegression`", "times", 10**4, regressing),
+    ("`WaveRegression.spectrum` and `Spectrum.at`", "times", 10**4, encoding),
     ("five plots", "samples", 10**5, plotting),
+    ("`plots.band`", "samples", 10**5, plotting_a_band),
+    ("`plots.exponents`", "reports", 10**4, plotting_exponents),
+    ("`plots.wave_parameters`", "channels", 10**4, plotting_waves),
     ("`torchdyn-torus fit --steps 20`", "rows", 10**5, fitting_a_file),
     ("`torchdyn-torus demo`", "steps", 200, lambda n: command("demo", "--steps", n)),
 ]
@@ -236,7 +343,9 @@ def help_seconds() -> float:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", default="", help="run the jobs whose name holds this text")
+    parser.add_argument(
+        "--only", nargs="+", default=[""], help="run the jobs with any of these in their name"
+    )
     only = parser.parse_args().only
     torch.set_num_threads(1)
     matplotlib.use("Agg")
@@ -247,6 +356,6 @@ if __name__ == "__main__":
     print(f"`--help` takes {help_seconds():.2f} s. An idle job: {in_a_fork(lambda _: list, 0)}.\n")
     print("| Job | Full size | At a tenth | At full size |\n" + "|---" * 4 + "|", flush=True)
     for name, unit, count, build in JOBS:
-        if only in name:
+        if any(text in name for text in only):
             cells = (in_a_fork(build, size) for size in (count // 10, count))
             print(f"| {name} | {count:,} {unit} | {' | '.join(cells)} |", flush=True)
