@@ -196,3 +196,26 @@ def test_a_relu_field_gets_exponents_within_their_error(circle):
     frame = normal_frame(net, torus)
     expected = qr_along_an_orbit(net.double(), torus(torch.zeros(1).double()), 0.02)
     assert abs(frame.exponents[0] - expected[1]) < frame.error < 0.3
+
+
+class Scaled(nn.Module):
+    """A unit circle whose Jacobian has far more modes than the circle has."""
+
+    def __init__(self):
+        super().__init__()
+        self.scale = nn.Linear(2, 2, bias=False)
+        nn.init.eye_(self.scale.weight)
+
+    def forward(self, x):
+        pull = (1 - x.square().sum(1, keepdim=True)) * (2 + (9 * x[:, :1]).cos())
+        return self.scale(pull * x + x.flip(1) * x.new_tensor([-1, 1]))
+
+
+@torch.no_grad()
+def test_a_frame_outlives_the_weights_that_it_was_measured_on():
+    field = Scaled()
+    circle = Torus.from_function(lambda theta: torch.cat([theta.cos(), theta.sin()], 1), [1])
+    frame = normal_frame(field, circle)
+    field.scale.weight.mul_(2)
+    assert frame.residual < 1e-12
+    assert frame.frame(torch.zeros(1, 1)).isfinite().all()

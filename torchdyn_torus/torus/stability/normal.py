@@ -112,8 +112,9 @@ def measure(field: Precise, torus: Torus, effort: Effort) -> NormalFrame:
         if finer is None:
             break
         grid = finer
-    if not tails.isfinite().all():
-        raise NoTorusError("The field's Jacobian is NaN or infinite on this torus.")
+    # This also fixes the last grid's residual, while the field is still the one measured.
+    if not (tails.sum() + grid.residual).isfinite():
+        raise NoTorusError("The field or its Jacobian is NaN or infinite on this torus.")
     values, error = exponents(grid, wanted)
     # On an invariant torus A DK = D(DK ω), and so the tangent exponents are zero.
     strain = (grid.jacobians @ grid.tangents - grid.turning) @ grid.duals
