@@ -70,6 +70,13 @@ def test_chaos_gives_none_of_its_unstable_cycles(seed):
         find_torus(chaos.field, settled(chaos, 3, 0)[seed])
 
 
+def test_a_rough_field_keeps_its_cycle():
+    def field(x):
+        return torch.stack([x[:, 1], (1 - x[:, 0].abs()) * x[:, 1] - x[:, 0].relu() - x[:, 0]], 1)
+
+    assert normal_frame(field, find_torus(field, torch.tensor([1.0, 0]))).attracting
+
+
 def test_a_slow_decay_is_no_cycle():
     with pytest.raises(NoTorusError):
         find_torus(duffing(0.004), torch.tensor([1.0, 0]))

@@ -189,11 +189,24 @@ def _improved_when_finer(grid: Collocation, tails: Tensor, points: int) -> Collo
 def _check(grid: Collocation, tolerance: float) -> None:
     if not math.isfinite(grid.residual):
         raise NoTorusError("The field returns NaN or infinity near this torus.")
-    rough = float(spectral.tails(grid.defect, grid.dim, KEPT / 2).norm()) > 0.7 * size_of(
-        grid.defect
-    )
-    if grid.residual > max(tolerance, ROUGH if rough else NEARLY):
+    if grid.residual > max(tolerance, NEARLY) and not _is_rough(grid):
         raise NoTorusError(
             f"The field has no invariant torus near this one: Newton's method stalls at a residual "
             f"of {grid.residual:.2g}. The torus may have broken up, or locked its phases."
         )
+
+
+def _is_rough(grid: Collocation) -> bool:
+    """Whether the residual comes from a field that has more detail than the grid.
+
+    A stall where a smooth field has no torus leaves high modes in R too, but hardly any in Df.
+    """
+
+    def high_share(values: Tensor) -> float:
+        return float(spectral.tails(values, grid.dim, KEPT / 2).norm() / size_of(values))
+
+    return (
+        grid.residual <= ROUGH
+        and high_share(grid.defect) > 0.7
+        and high_share(grid.jacobians.flatten(-2)) > 0.3 * grid.residual
+    )
