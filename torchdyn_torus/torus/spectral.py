@@ -5,6 +5,7 @@ Values are shaped (*sizes, ...): one leading axis for each angle, then any axes 
 
 import math
 from collections.abc import Sequence
+from functools import lru_cache
 
 import torch
 from scipy.fft import next_fast_len
@@ -12,8 +13,13 @@ from torch import Tensor
 
 from . import fourier
 
+# The tables of so many grids are kept. They are shared, and so never changed in place.
+GRIDS = 8
 
-def wavenumbers(sizes: Sequence[int]) -> Tensor:
+
+@lru_cache(GRIDS)
+@torch.inference_mode(False)
+def wavenumbers(sizes: tuple[int, ...]) -> Tensor:
     """The wavevector at each place of a spectrum, (*sizes, dim). Nyquist's counts as 0."""
     axes = [torch.fft.fftfreq(size, 1 / size, dtype=torch.float64).round() for size in sizes]
     axes = [axis * (2 * axis.abs() < len(axis)) for axis in axes]
@@ -60,7 +66,9 @@ def tails(values: Tensor, dim: int, share: float) -> Tensor:
     return torch.stack([power[outer].sum() for outer in beyond(power.shape, share)]).sqrt()
 
 
-def beyond(sizes: Sequence[int], share: float) -> Tensor:
+@lru_cache(GRIDS)
+@torch.inference_mode(False)
+def beyond(sizes: tuple[int, ...], share: float) -> Tensor:
     """For each axis, where in a spectrum its modes past this share of Nyquist's lie."""
     axes = [2 * torch.fft.fftfreq(size).abs() > share for size in sizes]
     return torch.stack(torch.meshgrid(*axes, indexing="ij"))
