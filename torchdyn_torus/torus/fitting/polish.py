@@ -33,9 +33,7 @@ STIFFEST = 1e9
 # Samples that were set aside are taken back at the price of this many times the noise and modes.
 NOISIER = 1.15
 LARGER = 1.5
-# The series in the plain angles leaves out modes under this share of their standard error. It is
-# taken on a grid of this size, by dimension.
-FAINT = 0.3
+# The grid on which the series in the plain angles is taken, by dimension.
 GRID = {1: 1024, 2: 96, 3: 32}
 
 
@@ -61,13 +59,13 @@ def polished(
 
 
 def unwarped(model: Model, samples: Samples) -> Model:
-    """The same torus as a series in the plain angles."""
+    """The same torus as a series in the plain angles, of the modes above their standard error."""
     if model.warp is None:
         return model
     sizes = [GRID[model.dim]] * model.dim
     values = model.at(fourier.grid(sizes)).unflatten(0, sizes)
     errors = model.noise * (4 / samples.weights.sum(0)).sqrt()
-    wavevectors, coefficients = spectral.series(values, model.dim, FAINT * errors)
+    wavevectors, coefficients = spectral.series(values, model.dim, errors)
     return Model(model.frequencies, model.phases, wavevectors, coefficients, model.noise)
 
 
