@@ -73,21 +73,23 @@ def _warped(model: Model, samples: Samples, fixed: bool) -> Model:
     power = fourier.pairs(model.coefficients / model.noise).square().mean(1) + 2 / len(samples)
     prior = torch.nn.functional.pad(1 / power.repeat_interleave(2, 0), (0, 0, 1, 0))
     warp = Warp.by_arc_length(model.tangents, model.dim)
-    fit, left = fit_coefficients(replace(model, warp=warp, prior=prior), samples), SETTLING + 1
+    model = _reweighted(fit_coefficients(replace(model, warp=warp, prior=prior), samples))
     for number in range(1, modes.ROUNDS):
-        model = replace(_reweighted(fit), warp=warp)
-        model = _grown(model, samples) if left > SETTLING else model
-        fit = with_noise(fit_coefficients(model, samples))
-        variances = Uncertainty(fit, fixed).warp_variances
-        fit = improve(fit, fixed=fixed, steps=1)
-        assert fit.model.warp
-        warp = fit.model.warp
-        warp = replace(warp, prior=_learned(warp.coefficients, warp.prior, variances)[0])
-        gain = (model.noise / fit.model.noise).log().mean()
-        left -= int(left <= SETTLING or (number >= GROWING and gain < PROGRESS))
-        if not left:
+        before, model = model.noise, _round(_grown(model, samples), samples, fixed)
+        if number >= GROWING and (before / model.noise).log().mean() < PROGRESS:
             break
-    return replace(fit.model, warp=warp)
+    for _ in range(SETTLING):
+        model = _round(model, samples, fixed)
+    return model
+
+
+def _round(model: Model, samples: Samples, fixed: bool) -> Model:
+    fit = with_noise(fit_coefficients(model, samples))
+    variances = Uncertainty(fit, fixed).warp_variances
+    model = _reweighted(improve(fit, fixed=fixed, steps=1))
+    assert model.warp
+    prior = _learned(model.warp.coefficients, model.warp.prior, variances)[0]
+    return replace(model, warp=replace(model.warp, prior=prior))
 
 
 def _learned(coefficients: Tensor, prior: Tensor, variances: Tensor) -> tuple[Tensor, Tensor]:
