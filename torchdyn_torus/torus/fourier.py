@@ -16,12 +16,16 @@ class Basis:
 
     def __init__(self, wavevectors: Tensor) -> None:
         # One sine serves all three, so the result is written once: cos x = sin(x + π/2).
-        self.rows = torch.nn.functional.pad(wavevectors.repeat_interleave(2, 0), (0, 0, 1, 0))
-        self.leads = self.rows.new_zeros(self.rows.shape[0])
+        rows = torch.nn.functional.pad(wavevectors.repeat_interleave(2, 0), (0, 0, 1, 0))
+        self.orders, self.leads = rows.T.contiguous(), rows.new_zeros(rows.shape[0])
         self.leads[0] = self.leads[1::2] = math.pi / 2
 
     def __call__(self, theta: Tensor) -> Tensor:
-        return torch.nn.functional.linear(theta, self.rows, self.leads).sin()
+        # Not a matrix product, which `set_float32_matmul_precision` may round to three digits.
+        angles = self.leads.expand(*theta.shape[:-1], -1)
+        for angle, orders in zip(theta[..., None].unbind(-2), self.orders.unbind(), strict=True):
+            angles = angles.addcmul(angle, orders)
+        return angles.sin()
 
 
 def basis(theta: Tensor, wavevectors: Tensor) -> Tensor:
