@@ -10,7 +10,7 @@ from torch import nn
 
 from ..errors import ProjectionWarning, SolverWarning
 from ..fields import Field
-from ..torus.projecting.projection import Projection, Projector, restored
+from ..torus.projecting.projection import Projection, Projector, complaint
 from . import host
 from .shadow import Shadow, Weights
 from .solver import SolverWatch
@@ -135,9 +135,9 @@ class Keeper:
         self.projection, shadow.source, self._projected_at = result, live, step
         held = result.residual if result.succeeded else result.residual_before
         host.log(trainer, dict(zip(METRICS, (held, result.residual_before), strict=True)))
-        if not result.succeeded and (exact or not self._warned):
+        if (message := complaint(result)) and (exact or not self._warned):
             self._warned = True
-            warnings.warn(f"At step {step}: {restored(result)}", ProjectionWarning, stacklevel=2)
+            warnings.warn(f"At step {step}: {message}", ProjectionWarning, stacklevel=2)
 
     def state_dict(self) -> dict[str, Any]:
         """The live weights, which a resumed run trains on from. The checkpoint's are projected."""

@@ -2,9 +2,8 @@
 
 import math
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import torch
@@ -15,43 +14,38 @@ from ...fields import Field
 from ...forcing import fundamental
 from ...stepping import Stepping, given_stepping
 from ..series import Torus
+from .attempt import MANY, MAX_DISTANCE, WEAK, Attempt
 from .attractor import Attractor
 from .basin import Basin
-from .descent import ROWS, Descent
-from .orbits import Orbits, follow
+from .targets import Targets
 from .tube import Tube
 
 TOLERANCE = 5e-3
 MAX_STEPS = 600
-# The residual is measured after each round of steps. The descent has stalled when a round leaves
-# this share of it.
-ROUND = 50
-STALLED = 0.9
-# If orbits then stay in the tube but further than this from the torus, the network cannot fit the
-# whole tube well. It goes on with this inner share of it, where forecasts run, and keeps the
-# result if that leaves under this share of the distance.
-CLOSE = 4e-3
-CORE = 0.4
-CORE_GAIN = 0.7
+# The miss on the torus is lowered to this many tolerances. For a fitted torus it goes on to this
+# many times the relative error of its frequencies, where it adds little to that of a forecast.
+SHARP = 2
+SHARP_DOUBTS = 5
 # The most states that `keep` contributes.
 MAX_HELD = 20_000
-# Rounds of the frequency lock, and the relative drift at which it is done.
+# Rounds of the frequency lock. It is done at this relative drift, or at this share of the error of
+# a fitted torus's frequencies.
 LOCK_ROUNDS = 8
-LOCKED = 3e-6
-# Orbits of a few turns misjudge the drift by up to this much. Where the torus's frequencies are
-# known better, the lock ends with a few rounds on orbits that are this many times as long.
+LOCKED = 1e-6
+LOCKED_DOUBTS = 0.01
+# Orbits of a few turns misjudge the drift by up to this much, unless they stay this close to the
+# torus. Where its frequencies are known better, the lock ends with a few rounds on orbits that are
+# this many times as long. Those rounds are dear, and stop sooner.
 SHORT_SIGHT = 5e-5
+CLOSE = 5e-4
 LONGER = 8
 LONG_ROUNDS = 2
-# A projection has failed if orbits end further from the torus than this share of the tube's
-# radius, or drift by more than this.
-MAX_DISTANCE = 0.5
+LONG_LOCKED = 3e-6
+# A projection has failed if its orbits drift by more than this.
 MAX_DRIFT = 1e-3
 
 # torchdyn's fields that conserve an energy, or only descend one.
 CONSERVATIVE = {"HNN", "LNN", "GNF", "ConservativeLinearSNF"}
-
-Measure = Callable[[], Orbits]
 
 
 @dataclass(frozen=True)
@@ -69,7 +63,9 @@ class Projection:
             is None where transients gave a `measured_rate`.
         measured_rate: The slowest rate at which recorded transients decay, or None.
         stepping: The solver's steps that the torus is invariant under, or None for the exact flow.
-        steps: The number of Gauss–Newton steps.
+        steps: The number of Gauss–Newton steps, or of cheaper ones that take as long.
+        reached_rate: The rate at which the projected field's own slowest direction attracts.
+        weakness: What to do if that is under half of what was asked, and otherwise None.
     """
 
     failure: str | None
@@ -81,6 +77,8 @@ class Projection:
     measured_rate: float | None
     stepping: Stepping | None
     steps: int
+    reached_rate: float = math.nan
+    weakness: str | None = None
 
     @property
     def succeeded(self) -> bool:
@@ -94,7 +92,8 @@ class Projection:
             f"  under {self.stepping or 'the exact flow'}\n"
             f"  residual {self.residual_before:.2g} → {self.residual:.2g} in {self.steps} steps\n"
             f"  frequency drift {self.frequency_drift:.1g}, distance {self.distance:.1g}, "
-            f"attraction {source} at a rate of {self.measured_rate or self.imposed_rate:.3g}"
+            f"attraction {source} at a rate of {self.measured_rate or self.imposed_rate:.3g}\n"
+            f"  the field's slowest direction attracts at {self.reached_rate:.2g}"
         )
 
 
@@ -175,93 +174,66 @@ class Projector:
         return states
 
     def _project(self, field: Field, stepping: Stepping | None) -> Projection:
-        descent = Descent(field, self.regions, self.held, stepping)
-        before = descent.residual()
-        measure = partial(follow, field, self.tubes, stepping)
-        orbits = self._descend(descent, measure, before)
-        if self.options.lock:
-            orbits = self._lock(descent, measure, orbits, LOCK_ROUNDS)
-            precise = min(one.doubt for one in self.attractors) < SHORT_SIGHT
-            if precise and orbits.relative < MAX_DRIFT:
-                measure = partial(measure, lengthen=LONGER)
-                orbits = self._lock(descent, measure, measure(), LONG_ROUNDS)
+        options, targets = self.options, Targets(field, self.regions, self.held, stepping)
+        attempt, before = Attempt(targets, self.tubes, options.max_steps), targets.residual()
+        doubt = min(one.doubt for one in self.attractors)
+        attempt.attract(before, options.tolerance)
+        attempt.sharpen(min(SHARP * options.tolerance, SHARP_DOUBTS * doubt or math.inf))
+        if options.lock:
+            attempt.lock(max(LOCKED, LOCKED_DOUBTS * doubt), LOCK_ROUNDS)
+            orbits = attempt.orbits
+            if doubt < SHORT_SIGHT and orbits.distance > CLOSE and orbits.relative < MAX_DRIFT:
+                attempt.lock(LONG_LOCKED, LONG_ROUNDS, LONGER)
         measured = self.attractors[0].rate
         result = Projection(
             failure=None,
             residual_before=before,
-            residual=descent.residual(),
-            frequency_drift=orbits.relative,
-            distance=orbits.distance,
+            residual=targets.residual(),
+            frequency_drift=attempt.orbits.relative,
+            distance=attempt.orbits.distance,
             imposed_rate=None if measured else self.tubes[0].rate,
             measured_rate=measured,
             stepping=stepping,
-            steps=descent.steps,
+            steps=attempt.steps,
+            reached_rate=attempt.rates[0],
         )
-        return replace(result, failure=self._failure(result))
-
-    def _descend(self, descent: Descent, measure: Measure, residual: float) -> Orbits:
-        """Descend in the tube, on with more points while orbits leave it, and then in its core."""
-        residual = self._run(descent, ROWS, residual)
-        orbits, improving = measure(), True
-        while improving and not orbits.furthest <= MAX_DISTANCE * self.radius:
-            before, residual = residual, self._run(descent, 2 * ROWS, residual, insist=True)
-            orbits, improving = measure(), residual < before
-        if not CLOSE < orbits.distance <= MAX_DISTANCE * self.radius:
-            return orbits
-        start, descent.depth = descent.field.copy_weights(), CORE
-        self._run(descent, ROWS, descent.residual(), insist=True)
-        closer, descent.depth = measure(), 1.0
-        # Following a noisy torus more closely can weaken its attraction, and is then undone.
-        if closer.distance < CORE_GAIN * orbits.distance and closer.furthest < orbits.furthest:
-            return closer
-        descent.field.load_weights(start)
-        return orbits
-
-    def _run(self, descent: Descent, rows: int, residual: float, insist: bool = False) -> float:
-        """Take rounds of steps until the residual is small or stalls; if `insist`, at least one."""
-        while math.isfinite(residual) and (insist or residual > self.options.tolerance):
-            descent.run(min(ROUND, self.options.max_steps - descent.steps), rows)
-            previous, residual, insist = residual, descent.residual(), False
-            if residual > STALLED * previous:
-                break
-        return residual
-
-    def _lock(self, descent: Descent, measure: Measure, orbits: Orbits, rounds: int) -> Orbits:
-        """Cancel the measured drift by Broyden's method, along one lever for each frequency."""
-        field = descent.field
-        if not orbits.relative > LOCKED:
-            return orbits
-        levers = descent.levers(self.tubes)
-        response = torch.eye(len(levers), dtype=torch.float64)
-        for _ in range(rounds):
-            start = field.copy_weights()
-            pulls = -torch.linalg.solve_ex(response, orbits.drift)[0]
-            for pull, lever in zip(pulls.tolist(), levers, strict=True):
-                for weight, change in zip(field.weights.values(), lever, strict=True):
-                    weight.add_(change, alpha=pull)
-            moved = measure()
-            # A try that overshoots is undone, but still shows how strong the levers are.
-            surprise = moved.drift - orbits.drift - response @ pulls
-            response += surprise.outer(pulls) / pulls.square().sum()
-            if moved.relative < orbits.relative:
-                orbits = moved
-            else:
-                field.load_weights(start)
-            if not response.isfinite().all():
-                break
-            if orbits.relative <= LOCKED:
-                break
-        return orbits
+        if failure := self._failure(result):
+            return replace(result, failure=failure)
+        return replace(result, weakness=self._weakness(attempt))
 
     def _failure(self, result: Projection) -> str | None:
         if not math.isfinite(result.residual):
             return "it returns NaN or infinity near the torus. Check that training did not diverge"
-        remedy = "Use a wider or deeper network, on data whose channels and times are of size 1"
+        remedy = self._remedy(result.steps)
         if not result.distance <= MAX_DISTANCE * self.radius:
             return f"its orbits settle {result.distance:.2g} of the spread off the torus. {remedy}"
         if self.options.lock and not result.frequency_drift <= MAX_DRIFT:
             return f"its frequencies stay off by {result.frequency_drift:.2%}. {remedy}"
         return None
+
+    def _weakness(self, attempt: Attempt) -> str | None:
+        for tube, rate in zip(self.tubes, attempt.rates, strict=True):
+            if rate < WEAK * tube.rate:
+                return (
+                    f"its slowest direction attracts at a rate of {rate:.2g}, where "
+                    f"{tube.rate:.2g} was asked. {self._remedy(attempt.steps)}"
+                )
+        return None
+
+    def _remedy(self, steps: int) -> str:
+        tube = self.tubes[0]
+        remedy = "Use a wider or deeper network, on data whose channels and times are of size 1"
+        if tube.directions >= MANY:
+            remedy = (
+                f"Each of the {tube.directions} directions off the torus takes up a unit of every "
+                f"layer, and its shape takes more. {remedy}. Start with layers of at least "
+                f"{2 * len(tube.unit)} units, or reduce the channels"
+            )
+        if self.options.rate is not None:
+            remedy += ", or ask for a lower rate"
+        if steps == self.options.max_steps:
+            remedy += f". It used all of max_steps={steps}, so more steps may help too"
+        return remedy
 
 
 def project(
@@ -280,9 +252,9 @@ def project(
 ) -> Projection:
     """Move a field's weights in place until the torus is invariant, attracting and on frequency.
 
-    Each step is the smallest change of the trainable weights that does its part. The result is
-    checked on the field's own orbits. If they do not hold the torus, the weights are restored,
-    with a `ProjectionWarning`. No gradient, buffer or global random state is touched.
+    The result is checked on the field's own orbits. If they do not hold the torus, the weights are
+    restored, with a `ProjectionWarning`. If they hold it but return to it at under half the rate,
+    the warning says so and the weights stay. No gradient, buffer or global random state is touched.
 
     Args:
         field: A `NeuralODE` or a module, of `x` or of `(t, x)`, on (batch, state).
@@ -298,7 +270,8 @@ def project(
         forcing: The frequency w with which the field depends on time. The torus, and `keep`,
             then have cos wt and sin wt as their last two channels.
         tolerance: The residual at which to stop, as a share of the typical speed. The descent
-            also stops when the residual no longer falls.
+            also stops when the residual no longer falls. On the torus itself it then goes on to
+            twice the tolerance, so a lower one gives more exact forecasts.
         max_steps: The most Gauss–Newton steps to take.
         keep: States (..., state) at which the field should stay as it is, such as the training
             data. Those in or near the tube are ignored.
@@ -311,11 +284,13 @@ def project(
     options = Options(rate, radius, tolerance, max_steps, lock)
     projector = Projector([Attractor.of(torus, frequency)], options, keep)
     result = projector(Field(field, frequency), stepping)
-    if result.failure:
-        warnings.warn(restored(result), ProjectionWarning, stacklevel=2)
+    if message := complaint(result):
+        warnings.warn(message, ProjectionWarning, stacklevel=2)
     return result
 
 
-def restored(result: Projection) -> str:
-    """The warning for a failed projection."""
-    return f"The field could not be made to hold the torus, and is unchanged: {result.failure}."
+def complaint(result: Projection) -> str | None:
+    """The warning for a projection that failed or fell short, if it did."""
+    if result.failure:
+        return f"The field could not be made to hold the torus, and is unchanged: {result.failure}."
+    return result.weakness and f"The field holds the torus, but {result.weakness}."

@@ -54,6 +54,7 @@ class Tube:
 
     Attributes:
         free: The directions in θ that leave a forcing's clock as it is, (dim, free).
+        directions: The number of normal directions that offsets lie in.
         here: The geometry at a pool of phases.
         rate: γ.
     """
@@ -66,6 +67,7 @@ class Tube:
         self.free = torch.eye(torus.dim, dtype=torch.float64)
         if forced:
             self.free = torch.from_numpy(null_space(torus.wavevectors[clock_mode(torus), None]))
+        self.directions = len(self.unit) - CLOCK * forced - self.free.shape[1]
         self.theta = fourier.scatter(POOL[torus.dim], torus.dim)
         self.here = self.geometry(self.theta)
         rates = torus.wavevectors.double() @ torus.frequencies
@@ -93,7 +95,26 @@ class Tube:
         self, count: int, generator: torch.Generator, depth: float, step: float | None
     ) -> tuple[Tensor, Tensor]:
         """States within this share of the radius, and their velocities: the mean ones of a step."""
-        places, offsets = self._offsets(count, generator, depth)
+        return self._targets(*self._offsets(count, generator, depth), step)
+
+    def draw_pairs(
+        self, count: int, generator: torch.Generator, step: float | None
+    ) -> tuple[Tensor, Tensor]:
+        """The same for states on the torus, each followed by one beside it on the tube's wall."""
+        places = torch.randint(len(self.theta), (count,), generator=generator)
+        offsets = self.normals(places, generator)
+        offsets = torch.stack([0 * offsets, offsets], 1).flatten(0, 1)
+        return self._targets(places.repeat_interleave(2), offsets, step)
+
+    def draw_tangents(self, count: int, generator: torch.Generator) -> tuple[Tensor, Tensor]:
+        """States, and what to add to their velocities to raise each free frequency by 1."""
+        places, offsets = self._offsets(count, generator, 1.0)
+        states = (self.here.states[places] + offsets) * self.unit
+        return states, self.here.tangents[places] * self.unit[:, None]
+
+    def _targets(
+        self, places: Tensor, offsets: Tensor, step: float | None
+    ) -> tuple[Tensor, Tensor]:
         points = self.here.states[places] + offsets
         if step is None:
             swing = -(offsets[:, None] @ self._turning[places] @ self.here.duals[places])[:, 0]
@@ -106,12 +127,6 @@ class Tube:
             length = math.exp(-self.rate * step) * offsets.norm(dim=1, keepdim=True)
             velocities = (later.states[places] + length * turned - points) / step
         return points * self.unit, velocities * self.unit
-
-    def draw_tangents(self, count: int, generator: torch.Generator) -> tuple[Tensor, Tensor]:
-        """States, and what to add to their velocities to raise each free frequency by 1."""
-        places, offsets = self._offsets(count, generator, 1.0)
-        states = (self.here.states[places] + offsets) * self.unit
-        return states, self.here.tangents[places] * self.unit[:, None]
 
     def _offsets(self, count: int, generator: torch.Generator, depth: float) -> tuple[Tensor, ...]:
         places = torch.randint(len(self.theta), (count,), generator=generator)
@@ -127,9 +142,11 @@ def clock_mode(torus: Torus) -> int:
 
 def _reach(states: Tensor, tangents: Tensor) -> Tensor:
     """At each point, the radius of the largest tangent ball that holds no other point."""
-    others = states[:REACH_POINTS]
+    others, bends = states[:REACH_POINTS], []
     frames = torch.linalg.qr(tangents).Q.mT
-    along = (frames @ others.T - frames @ states[..., None]).square().sum(1)
-    squares = torch.cdist(states, others).square()
-    across = (squares - along).clamp(min=1e-30).sqrt()
-    return (squares / (2 * across)).where(squares > 1e-8, torch.inf).amin(1)
+    # Small blocks stay in the processor's cache.
+    for points, frame in zip(states.split(128), frames.split(128), strict=True):
+        along = (frame @ others.T - frame @ points[..., None]).square().sum(1)
+        squares = torch.cdist(points, others).square()
+        bends.append(((squares - along) / squares.square()).where(squares > 1e-8, 0).amax(1))
+    return torch.cat(bends).clamp(min=0).rsqrt() / 2
