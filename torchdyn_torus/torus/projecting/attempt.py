@@ -26,8 +26,8 @@ WEAK = 0.5
 MANY = 8
 TRIES = (80, 240)
 CHEAPER = 7
-# It starts afresh, so it spares a field that attracts already and has a residual under this.
-NEAR = 0.05
+# A further try about halves the miss on the torus, and is only worth its time at this many goals.
+SLACK = 10
 # Sharpening draws from the core of the tube, at whose edge the pull towards the torus equals the
 # miss on it. Any narrower, and the network gives up that pull for a closer fit. The core is at most
 # this share of the tube.
@@ -73,41 +73,12 @@ class Attempt:
         """The least of the `rates`, as a share of what its tube asks for."""
         return min(rate / tube.rate for rate, tube in zip(self.rates, self.tubes, strict=True))
 
-    def attract(self, residual: float, tolerance: float) -> None:
-        """Set the field in the whole of its regions."""
+    def shape(self, residual: float, tolerance: float, goal: float) -> None:
+        """Lower the residual towards `tolerance`, and the miss on the torus towards `goal`."""
         many = self.tubes_only and self.tubes[0].directions >= MANY
-        if many and tolerance < residual < math.inf and self._contract(residual):
-            return
-        stalled, improving = STALLED if self.tubes_only else QUITE_STALLED, math.isfinite(residual)
-        while improving and residual > tolerance:
-            before, residual = residual, self._descend(Round())
-            improving = residual < stalled * before
-        improving = math.isfinite(residual)
-        while not self._settles() and improving:
-            before, residual = residual, self._descend(Round(rows=2 * ROWS))
-            improving = residual < (QUITE_STALLED if self._holds() else 1) * before
-
-    def sharpen(self, goal: float) -> None:
-        """Lower the miss on the torus itself, where forecasts run, as far as attraction allows."""
-        if not self.orbits.distance <= MAX_DISTANCE * self.radius:
-            return
-        first = best = self._state()
-        least = max(KEPT * min(self.share, 1), min(self.share, WEAK))
-        pull = min(tube.rate * tube.radius for tube in self.tubes) / self.targets.speed
-        miss, improving = self.targets.residual(0), True
-        while improving and miss > goal:
-            core = min(miss / pull, WIDEST_CORE)
-            before, miss = miss, self._descend(FINE if core < FINE_CORE else Round(), core, 0)
-            self.rates = self._attraction()
-            if not (miss < before and self.share >= least):
-                self._restore(best)
-                break
-            best, improving = self._state(), miss < SHARP_STALLED * before
-        if best is not first:
-            self.orbits = self._follow()
-            stays = self._holds() or self.orbits.furthest < first.orbits.furthest
-            if not (stays and self.orbits.distance < first.orbits.distance):
-                self._restore(first)
+        if not (many and tolerance < residual < math.inf and self._contract(SLACK * goal)):
+            self._attract(residual, tolerance)
+            self._sharpen(goal)
 
     def lock(self, goal: float, rounds: int, lengthen: int = 1) -> None:
         """Cancel the measured drift by Broyden's method, along one lever for each frequency."""
@@ -132,18 +103,55 @@ class Attempt:
             if self.orbits.relative <= goal or not response.isfinite().all():
                 break
 
-    def _contract(self, residual: float) -> bool:
-        """Contract until the field settles. If it never even holds the tori, undo that."""
-        if residual < NEAR and self._settles():
+    def _contract(self, goal: float) -> bool:
+        """Contract until the field settles at the goal. If it never holds the tori, undo that."""
+        start, settled = self.field.copy_weights(), None
+        if self.targets.residual(0) < goal and self._settles():
             return True
-        start = self.field.copy_weights()
         for steps in TRIES:
             contract(self.targets, self.tubes, CHEAPER * self._spend(steps))
             if self._settles():
-                break
-        if not self._holds():
+                settled = self._state()
+                if self.targets.residual(0) < goal:
+                    break
+        if settled is not None:
+            self._restore(settled)
+        elif not self._holds():
             self.field.load_weights(start)
         return self._holds()
+
+    def _attract(self, residual: float, tolerance: float) -> None:
+        """Set the field in the whole of its regions."""
+        stalled, improving = STALLED if self.tubes_only else QUITE_STALLED, math.isfinite(residual)
+        while improving and residual > tolerance:
+            before, residual = residual, self._descend(Round())
+            improving = residual < stalled * before
+        improving = math.isfinite(residual)
+        while not self._settles() and improving:
+            before, residual = residual, self._descend(Round(rows=2 * ROWS))
+            improving = residual < (QUITE_STALLED if self._holds() else 1) * before
+
+    def _sharpen(self, goal: float) -> None:
+        """Lower the miss on the torus itself, where forecasts run, as far as attraction allows."""
+        if not self.orbits.distance <= MAX_DISTANCE * self.radius:
+            return
+        first = best = self._state()
+        least = max(KEPT * min(self.share, 1), min(self.share, WEAK))
+        pull = min(tube.rate * tube.radius for tube in self.tubes) / self.targets.speed
+        miss, improving = self.targets.residual(0), True
+        while improving and miss > goal:
+            core = min(miss / pull, WIDEST_CORE)
+            before, miss = miss, self._descend(FINE if core < FINE_CORE else Round(), core, 0)
+            self.rates = self._attraction()
+            if not (miss < before and self.share >= least):
+                self._restore(best)
+                break
+            best, improving = self._state(), miss < SHARP_STALLED * before
+        if best is not first:
+            self.orbits = self._follow()
+            stays = self._holds() or self.orbits.furthest < first.orbits.furthest
+            if not (stays and self.orbits.distance < first.orbits.distance):
+                self._restore(first)
 
     def _descend(self, plan: Round, depth: float = 1.0, measured_depth: float = 1.0) -> float:
         """Take as much of a round as the budget allows, and return the residual."""

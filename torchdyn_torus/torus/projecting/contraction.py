@@ -22,14 +22,14 @@ SHARING = 100
 # The weight of a miss in each direction's slope, over that of one on the torus. It starts high, so
 # that the network sets units aside for attracting before it spends the rest on the torus's shape.
 FIRST_WEIGHT = 0.075
-LAST_WEIGHT = 0.012
+LAST_WEIGHT = 0.02
 # A step's length, the steps over which it grows, and the last share of a run over which it shrinks.
-LENGTH = 0.15
+LENGTH = 0.2
 WARMING = 10
 COOLING = 0.7
 # Weight decay, for as long as the length is full. It frees units that have saturated, and without
 # it a narrow network is often left with one direction that does not attract at all.
-DECAY = 0.03
+DECAY = 0.02
 
 
 def contract(targets: Targets, tubes: Sequence[Tube], steps: int) -> None:

@@ -177,8 +177,8 @@ class Projector:
         options, targets = self.options, Targets(field, self.regions, self.held, stepping)
         attempt, before = Attempt(targets, self.tubes, options.max_steps), targets.residual()
         doubt = min(one.doubt for one in self.attractors)
-        attempt.attract(before, options.tolerance)
-        attempt.sharpen(min(SHARP * options.tolerance, SHARP_DOUBTS * doubt or math.inf))
+        goal = min(SHARP * options.tolerance, SHARP_DOUBTS * doubt or math.inf)
+        attempt.shape(before, options.tolerance, goal)
         if options.lock:
             attempt.lock(max(LOCKED, LOCKED_DOUBTS * doubt), LOCK_ROUNDS)
             orbits = attempt.orbits
