@@ -196,6 +196,14 @@ def test_a_network_that_cannot_hold_the_torus_trains_as_without_it(regularizer):
     assert same(*states)
 
 
+def test_clean_recordings_are_followed_more_closely_than_the_tolerance():
+    system = SYSTEMS["van der Pol"]
+    t, x = record(system, noise=0, seed=10)
+    model = Learner(t, network(2))
+    trainer(TorusRegularizer(t, x), max_steps=1).fit(model, loader(x))
+    assert forecast_error(system, model.net) < 1e-4
+
+
 def test_one_of_several_neural_odes_is_picked_by_name(regularizer):
     def fit(**choice):
         model = Learner(T, network(3, 32))

@@ -31,6 +31,9 @@ MAX_STEPS = 2048
 STOPS = 16
 # The size of the offsets whose decay is measured: small for the torus, and large for float32.
 NUDGE = 3e-3
+# They run for this many times 1/γ. The slowest direction has taken over by the last few stops.
+SORTING = 10
+SORTED = 6
 
 
 @dataclass(frozen=True)
@@ -61,7 +64,7 @@ def follow(
 
 def attraction(field: Field, tube: Tube, stepping: Stepping | None) -> float:
     """The rate at which the slowest of small offsets from the torus shrink, by power iteration."""
-    leg = _Leg.of(field, tube, stepping, DECAYS / tube.rate)
+    leg = _Leg.of(field, tube, stepping, SORTING / tube.rate)
     times = leg.duration * torch.arange(STOPS + 1).double()
     theta = tube.theta[:ON_WALL] + times[:, None, None] * tube.torus.frequencies
     path, stops = tube.geometry(theta.flatten(0, 1)), torch.arange(theta[..., 0].numel())
@@ -71,7 +74,7 @@ def attraction(field: Field, tube: Tube, stepping: Stepping | None) -> float:
         on, beside = leg(starts).chunk(2)
         offsets = path.normal_part(later, beside - on)
         factors.append(offsets.norm(dim=1) / NUDGE)
-    return -float(torch.stack(factors[STOPS // 2 :]).log().mean()) / leg.duration
+    return -float(torch.stack(factors[-SORTED:]).log().mean()) / leg.duration
 
 
 def exact_stepping(torus: Torus, rate: float = 0.0) -> Stepping:
