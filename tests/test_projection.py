@@ -153,7 +153,7 @@ def test_a_weak_attraction_is_reported_and_the_projected_weights_stay(size, thro
     torus = Torus.from_series(inner.frequencies, inner.wavevectors, rows)
     x = torus.forecast(torus(math.tau * torch.rand(8, 1)), STEP * torch.arange(21))
     model = Learner(STEP * torch.arange(21), module)
-    with pytest.warns(ProjectionWarning, match="slowest direction .* rate of 0.1, .* wider"):  # noqa: PT031
+    with pytest.warns(ProjectionWarning, match=rf"rate of 0\.1, .* channels \[{size}\]"):  # noqa: PT031
         if through == "project":
             assert project(module, torus, step=STEP).succeeded
         else:

@@ -17,10 +17,10 @@ from .tube import Tube
 # this share of it, or the larger share where no later stage would make up for it.
 STALLED = 0.7
 QUITE_STALLED = 0.92
-# A field holds a torus if its orbits end within this share of the tube's radius. It attracts
-# weakly if its slowest direction has less than this share of the rate.
+# A field holds a torus if its orbits end within this share of the tube's radius. It attracts well
+# enough if its slowest direction has this share of the rate.
 MAX_DISTANCE = 0.5
-WEAK = 0.5
+ENOUGH = 0.5
 # From this many normal directions on, `contract` does better than Gauss–Newton steps. Its tries
 # get the time of so many of those, in each of which it takes several steps of its own.
 MANY = 8
@@ -135,23 +135,23 @@ class Attempt:
         """Lower the miss on the torus itself, where forecasts run, as far as attraction allows."""
         if not self.orbits.distance <= MAX_DISTANCE * self.radius:
             return
-        first = best = self._state()
-        least = max(KEPT * min(self.share, 1), min(self.share, WEAK))
+        first, least = self._state(), max(KEPT * min(self.share, 1), min(self.share, ENOUGH))
         pull = min(tube.rate * tube.radius for tube in self.tubes) / self.targets.speed
-        miss, improving = self.targets.residual(0), True
+        miss, improving, rounds = self.targets.residual(0), True, []
         while improving and miss > goal:
             core = min(miss / pull, WIDEST_CORE)
             before, miss = miss, self._descend(FINE if core < FINE_CORE else Round(), core, 0)
-            self.rates = self._attraction()
-            if not (miss < before and self.share >= least):
-                self._restore(best)
-                break
-            best, improving = self._state(), miss < SHARP_STALLED * before
-        if best is not first:
-            self.orbits = self._follow()
+            improving = miss < SHARP_STALLED * before
+            if miss < before:
+                rounds.append(self.field.copy_weights())
+        # The last round that orbits bear out is kept.
+        for weights in reversed(rounds):
+            self.field.load_weights(weights)
+            self._measure()
             stays = self._holds() or self.orbits.furthest < first.orbits.furthest
-            if not (stays and self.orbits.distance < first.orbits.distance):
-                self._restore(first)
+            if stays and self.orbits.distance < first.orbits.distance and self.share >= least:
+                return
+        self._restore(first)
 
     def _descend(self, plan: Round, depth: float = 1.0, measured_depth: float = 1.0) -> float:
         """Take as much of a round as the budget allows, and return the residual."""
@@ -165,8 +165,12 @@ class Attempt:
 
     def _settles(self) -> bool:
         """Measure the field, and say whether it holds the tori and attracts well."""
-        self.orbits, self.rates = self._follow(), self._attraction()
-        return self._holds() and self.share >= WEAK
+        self._measure()
+        return self._holds() and self.share >= ENOUGH
+
+    def _measure(self) -> None:
+        self.orbits = self._follow()
+        self.rates = [attraction(self.field, tube, self.targets.stepping) for tube in self.tubes]
 
     def _holds(self) -> bool:
         return self.orbits.furthest <= MAX_DISTANCE * self.radius
@@ -180,6 +184,3 @@ class Attempt:
 
     def _follow(self, lengthen: int = 1) -> Orbits:
         return follow(self.field, self.tubes, self.targets.stepping, lengthen)
-
-    def _attraction(self) -> list[float]:
-        return [attraction(self.field, tube, self.targets.stepping) for tube in self.tubes]

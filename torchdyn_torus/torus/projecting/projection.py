@@ -11,10 +11,10 @@ from torch import Tensor
 
 from ...errors import ProjectionWarning
 from ...fields import Field
-from ...forcing import fundamental
+from ...forcing import CLOCK, fundamental
 from ...stepping import Stepping, given_stepping
 from ..series import Torus
-from .attempt import MANY, MAX_DISTANCE, WEAK, Attempt
+from .attempt import MANY, MAX_DISTANCE, Attempt
 from .attractor import Attractor
 from .basin import Basin
 from .targets import Targets
@@ -31,7 +31,7 @@ MAX_HELD = 20_000
 # Rounds of the frequency lock. It is done at this relative drift, or at this share of the error of
 # a fitted torus's frequencies.
 LOCK_ROUNDS = 8
-LOCKED = 1e-6
+LOCKED = 3e-7
 LOCKED_DOUBTS = 0.01
 # Orbits of a few turns misjudge the drift by up to this much, unless they stay this close to the
 # torus. Where its frequencies are known better, the lock ends with a few rounds on orbits that are
@@ -43,6 +43,8 @@ LONG_ROUNDS = 2
 LONG_LOCKED = 3e-6
 # A projection has failed if its orbits drift by more than this.
 MAX_DRIFT = 1e-3
+# Attraction under this share of the rate is reported. A second-order field reaches a half at best.
+WEAK = 1 / 3
 
 # torchdyn's fields that conserve an energy, or only descend one.
 CONSERVATIVE = {"HNN", "LNN", "GNF", "ConservativeLinearSNF"}
@@ -65,7 +67,7 @@ class Projection:
         stepping: The solver's steps that the torus is invariant under, or None for the exact flow.
         steps: The number of Gauss–Newton steps, or of cheaper ones that take as long.
         reached_rate: The rate at which the projected field's own slowest direction attracts.
-        weakness: What to do if that is under half of what was asked, and otherwise None.
+        weakness: What to do if that is under a third of what was asked, and otherwise None.
     """
 
     failure: str | None
@@ -176,6 +178,8 @@ class Projector:
     def _project(self, field: Field, stepping: Stepping | None) -> Projection:
         options, targets = self.options, Targets(field, self.regions, self.held, stepping)
         attempt, before = Attempt(targets, self.tubes, options.max_steps), targets.residual()
+        probes = targets.native(self.examples)
+        velocities = field(probes)
         doubt = min(one.doubt for one in self.attractors)
         goal = min(SHARP * options.tolerance, SHARP_DOUBTS * doubt or math.inf)
         attempt.shape(before, options.tolerance, goal)
@@ -197,33 +201,40 @@ class Projector:
             steps=attempt.steps,
             reached_rate=attempt.rates[0],
         )
-        if failure := self._failure(result):
+        remedy = self._remedy(attempt.steps, fixed=(field(probes) == velocities).all(0))
+        if failure := self._failure(result, remedy):
             return replace(result, failure=failure)
-        return replace(result, weakness=self._weakness(attempt))
+        return replace(result, weakness=self._weakness(attempt.rates, remedy))
 
-    def _failure(self, result: Projection) -> str | None:
+    def _failure(self, result: Projection, remedy: str) -> str | None:
         if not math.isfinite(result.residual):
             return "it returns NaN or infinity near the torus. Check that training did not diverge"
-        remedy = self._remedy(result.steps)
         if not result.distance <= MAX_DISTANCE * self.radius:
             return f"its orbits settle {result.distance:.2g} of the spread off the torus. {remedy}"
         if self.options.lock and not result.frequency_drift <= MAX_DRIFT:
             return f"its frequencies stay off by {result.frequency_drift:.2%}. {remedy}"
         return None
 
-    def _weakness(self, attempt: Attempt) -> str | None:
-        for tube, rate in zip(self.tubes, attempt.rates, strict=True):
+    def _weakness(self, rates: list[float], remedy: str) -> str | None:
+        for tube, rate in zip(self.tubes, rates, strict=True):
             if rate < WEAK * tube.rate:
                 return (
                     f"its slowest direction attracts at a rate of {rate:.2g}, where "
-                    f"{tube.rate:.2g} was asked. {self._remedy(attempt.steps)}"
+                    f"{tube.rate:.2g} was asked. {remedy}"
                 )
         return None
 
-    def _remedy(self, steps: int) -> str:
+    def _remedy(self, steps: int, fixed: Tensor) -> str:
+        """What may help. `fixed` marks the channels whose velocity the attempt left as it was."""
         tube = self.tubes[0]
+        channels = fixed[: -CLOCK if tube.forced else None].nonzero().flatten().tolist()
         remedy = "Use a wider or deeper network, on data whose channels and times are of size 1"
-        if tube.directions >= MANY:
+        if channels and not fixed.all():
+            remedy = (
+                f"No trainable weight acts on the velocity of channels {channels}. Let the "
+                "network give that too"
+            )
+        elif tube.directions >= MANY:
             remedy = (
                 f"Each of the {tube.directions} directions off the torus takes up a unit of every "
                 f"layer, and its shape takes more. {remedy}. Start with layers of at least "
@@ -253,7 +264,7 @@ def project(
     """Move a field's weights in place until the torus is invariant, attracting and on frequency.
 
     The result is checked on the field's own orbits. If they do not hold the torus, the weights are
-    restored, with a `ProjectionWarning`. If they hold it but return to it at under half the rate,
+    restored, with a `ProjectionWarning`. If they hold it but attract at under a third of the rate,
     the warning says so and the weights stay. No gradient, buffer or global random state is touched.
 
     Args:
