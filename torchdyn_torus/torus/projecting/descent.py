@@ -44,7 +44,7 @@ class Descent:
 
     def __init__(self, targets: Targets) -> None:
         self.targets, self.field = targets, targets.field
-        self.kernel = Kernel(self.field, targets.draw(16, 1.0)[0])
+        self.kernel = Kernel(self.field, targets.draw(16, 1.0, torch.Generator().manual_seed(1))[0])
         self.damping = FIRST_DAMPING
 
     def run(self, plan: Round, depth: float) -> None:

@@ -128,7 +128,9 @@ class Tube:
             velocities = (later.states[places] + length * turned - points) / step
         return points * self.unit, velocities * self.unit
 
-    def _offsets(self, count: int, generator: torch.Generator, depth: float) -> tuple[Tensor, ...]:
+    def _offsets(
+        self, count: int, generator: torch.Generator, depth: float
+    ) -> tuple[Tensor, Tensor]:
         places = torch.randint(len(self.theta), (count,), generator=generator)
         # Squaring keeps most points near the torus, where forecasts spend their time.
         depths = depth * torch.rand(count, 1, generator=generator).square()
