@@ -10,7 +10,7 @@ class NoTorusWarning(UserWarning):
 
 
 class ProjectionWarning(UserWarning):
-    """A network could not be made to hold the torus, so its weights were left as they were."""
+    """A network could not be made to hold the torus, or holds it but attracts only weakly."""
 
 
 class SolverWarning(UserWarning):

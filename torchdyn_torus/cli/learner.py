@@ -11,6 +11,7 @@ from unittest.mock import patch
 
 import lightning
 import torch
+import typer
 from rich.progress import Progress
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, TensorDataset
@@ -109,8 +110,10 @@ def train_both(
                 barebones=True,
             )
             trainer.fit(models[name], DataLoader(windows, BATCH, shuffle=True))
-    if regularizer.projection is not None and regularizer.projection.failure:
-        raise ValueError(f"The network could not hold the torus: {regularizer.projection.failure}.")
+    if (projection := regularizer.projection) and projection.failure:
+        raise ValueError(f"The network could not hold the torus: {projection.failure}.")
+    if projection and projection.weakness:
+        typer.echo(f"The network holds the torus, but {projection.weakness}.")
     return models
 
 
