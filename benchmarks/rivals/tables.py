@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterable, Iterator
-from itertools import product
 from statistics import median
 
 from .bound import least_error
@@ -115,26 +114,19 @@ def attempts(results: Results, system: str, seed: int, *methods: str) -> list[Fi
     return sorted(runs, key=lambda run: (run["time"], run["error"]))
 
 
-def arrival(runs: list[Figures]) -> tuple[float, str]:
-    """The time of the first run to reach the goal, and its description or the best miss's."""
-    arrived = [run for run in runs if run["error"] <= GOAL]
-    run = arrived[0] if arrived else min(runs, key=lambda run: run["error"])
-    text = f"{number(run['error'])} at {run['time']:,.0f}"
-    return (run["time"] if arrived else math.inf), text
+def arrival(runs: list[Figures]) -> float:
+    """The time of the first run to reach the goal."""
+    return next((run["time"] for run in runs if run["error"] <= GOAL), math.inf)
 
 
-def race(results: Results, seeds: range) -> Iterator[list[str]]:
-    for system, seed in product(CASES, seeds):
-        rivals = attempts(results, system, seed, *NEURAL)
-        ours, our_run = arrival(attempts(results, system, seed, REGULARISER))
-        theirs, their_run = arrival(rivals)
-        if math.isinf(ours):
-            ratio = "neither arrives" if math.isinf(theirs) else "**lost**"
-        elif math.isinf(theirs):
-            ratio = f"under {math.ceil(100 * ours / rivals[-1]['time']) / 100:.2f}"
-        else:
-            ratio = against(ours / theirs, OF_TIME)
-        yield [system, str(seed), our_run, their_run, ratio]
+def race(results: Results, system: str, seed: int) -> str:
+    rivals = attempts(results, system, seed, *NEURAL)
+    ours, theirs = arrival(attempts(results, system, seed, REGULARISER)), arrival(rivals)
+    if math.isinf(ours):
+        return "neither" if math.isinf(theirs) else "**lost**"
+    if math.isinf(theirs):
+        return f"{ours:,.0f}: under {math.ceil(100 * ours / rivals[-1]['time']) / 100:.2f}"
+    return f"{ours:,.0f}: {against(ours / theirs, OF_TIME)}"
 
 
 def tables(results: Results, seeds: range) -> Iterator[str]:
@@ -148,8 +140,9 @@ def tables(results: Results, seeds: range) -> Iterator[str]:
     yield table("What the noise allows", header, bounds(results, seeds))
     header = ("system", f"regulariser, {FEW} recordings", f"plain, {MANY} recordings", "ratio")
     yield table("Data needed", header, data_needed(results))
-    header = ("system", "seed", "regulariser", "neural rivals", "ratio of times")
-    yield table(f"Time to an error of {GOAL}", header, race(results, seeds))
+    header = ("system", *(f"seed {seed}" for seed in seeds))
+    rows = ([system, *(race(results, system, seed) for seed in seeds)] for system in CASES)
+    yield table(f"Time to an error of {GOAL}", header, rows)
     for title, name in (("Phase drift", "drift"), ("One-step error", "one step")):
         yield table(title, ("system", *METHODS), by_method(results, name, METHODS))
     fields = [method for method in METHODS if method not in (TORUS, "extended DMD")]
