@@ -21,7 +21,7 @@ from training import network
 
 ACCURACY = 1e-3
 # Each side is given its best setting, and lyapynov is stopped with hindsight.
-STEP_SIZES, MOST_STEPS = (0.2, 0.1, 0.05, 0.02), 160_000
+STEP_SIZES, MOST_STEPS = (0.2, 0.1, 0.05, 0.02), 320_000
 TOLERANCES = (1e-2, 1e-3, 1e-4, 1e-6)
 REPEATS = 3
 
@@ -124,5 +124,5 @@ if __name__ == "__main__":
         job = their_job(pair, state, truth)
         ours = [our_seconds(field, start, truth) for start in (near, state)]
         theirs, (size, steps) = timed(job), job.args
-        cells = (f"{seconds:.2g} s ({theirs / seconds:.2g}×)" for seconds in ours)
+        cells = (f"{seconds:.2g} s ({theirs / seconds:.0f}×)" for seconds in ours)
         print(f"| {name} | {theirs:.2g} s ({steps:,} steps of {size}) | {' | '.join(cells)} |")
