@@ -20,6 +20,7 @@ from torchdyn.core import NeuralODE
 from ..errors import ProjectionWarning
 from ..plugins.entry import VARIABLE
 from ..plugins.regularizer import TorusRegularizer
+from ..torus.projecting.projection import complaint
 
 PLAIN, REGULARISED = "without the callback", "with the callback"
 WIDTH = 64
@@ -112,8 +113,8 @@ def train_both(
             trainer.fit(models[name], DataLoader(windows, BATCH, shuffle=True))
     if (projection := regularizer.projection) and projection.failure:
         raise ValueError(f"The network could not hold the torus: {projection.failure}.")
-    if projection and projection.weakness:
-        typer.echo(f"The network holds the torus, but {projection.weakness}.")
+    if projection and (message := complaint(projection)):
+        typer.echo(message)
     return models
 
 

@@ -85,5 +85,5 @@ def scatter(count: int, dim: int) -> Tensor:
 
 
 def wrap(theta: Tensor) -> Tensor:
-    """The same angles in [−π, π)."""
-    return (theta + math.pi) % math.tau - math.pi
+    """The same angles in [−π, π]."""
+    return theta.sub((theta / math.tau).round(), alpha=math.tau)

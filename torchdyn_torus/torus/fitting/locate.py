@@ -80,7 +80,7 @@ def _search(model: Model, samples: Samples, present: Tensor) -> Tensor:
         if probes > 1:
             shifts = samples.times[rows, None] * model.frequencies * (size / math.tau)
             moves = zip(shifted, (shifts.round().long() % size).unbind(-1), strict=True)
-            visited = sum(embedding(shift, table) for table, shift in moves)
+            visited = sum(embedding(shift, along) for along, shift in moves)
             distances = distances.gather(-1, torch.as_tensor(visited)).clamp(max=FURTHEST)
         best.append(distances.sum(1).argmin(1))
     # A lone probe was looked up where it is, not at the middle of its recording.

@@ -1,6 +1,5 @@
 """A torus and each recording's place on it, as they are while being fitted."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -12,7 +11,7 @@ from .. import fourier
 from ..embedding import obstruction
 from ..series import Torus
 from .samples import Samples
-from .warp import Warp
+from .warp import PROBES, Warp
 
 # Numbers in one slice of the Fourier basis: small enough to stay in the processor's cache.
 CHUNK = 2**19
@@ -73,6 +72,8 @@ class Model:
     @property
     def power(self) -> Tensor:
         """Each channel's variance over the torus."""
+        if self.warp:
+            return self.at(fourier.scatter(PROBES, self.dim)).var(0)
         return self.coefficients[1:].square().sum(0) / 2
 
     def basis(self, theta: Tensor) -> Tensor:
@@ -81,8 +82,7 @@ class Model:
         Sines are several times faster in float32, whose rounding is far below `NOISE_FLOOR`.
         """
         angles = self.warp(theta) if self.warp else theta
-        turns = (angles / math.tau).round()
-        return self._waves(angles.sub(turns, alpha=math.tau).float()).double()
+        return self._waves(fourier.wrap(angles).float()).double()
 
     @cached_property
     def _waves(self) -> Callable[[Tensor], Tensor]:

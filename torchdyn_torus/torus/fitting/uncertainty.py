@@ -8,7 +8,6 @@ from einops import einsum, rearrange
 from scipy import stats
 from torch import Tensor
 
-from .. import fourier
 from . import modes
 from .model import CHUNK
 from .refine import RIDGE, LinearFit, basis_slices, whiten
@@ -17,8 +16,6 @@ from .refine import RIDGE, LinearFit, basis_slices, whiten
 CORRELATION_LEVEL = 0.01
 # A shift of all the phases that the modes undo to within this share changes no forecast.
 GAUGE = 1e-7
-# Points over which the spread of a torus is taken.
-PROBES = 1024
 
 
 @dataclass(frozen=True)
@@ -52,8 +49,7 @@ class Uncertainty:
             drift = (effects @ covariance * effects).sum(-1)
             parts.append(drift + inflation.mean() * self._at_known_frequencies(theta, whose))
         # Once the phase is lost, the error is that between two unrelated points of the torus.
-        power = model.at(fourier.scatter(PROBES, model.dim)).var(0)
-        return (torch.cat(parts) + self._omitted).minimum(2 * power + model.noise**2)
+        return (torch.cat(parts) + self._omitted).minimum(2 * model.power + model.noise**2)
 
     @cached_property
     def _omitted(self) -> Tensor:

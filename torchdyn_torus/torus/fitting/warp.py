@@ -15,6 +15,7 @@ MIXED_ORDER = {1: 0, 2: 3, 3: 2}
 EVENNESS = 0.7
 # Beyond that, a mode of order n is expected to have this many radians over n.
 BEND = 0.3
+# Points over which a mean on the torus is taken.
 PROBES = 1024
 
 
