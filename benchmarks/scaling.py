@@ -27,8 +27,8 @@ from torch import Tensor, nn
 import torchdyn_torus as package
 from torchdyn_torus import Torus, plots
 from torchdyn_torus.cli.app import app
-from torchdyn_torus.torus import fourier, spectral
-from torchdyn_torus.torus.stability.report import Report
+from torchdyn_torus.geometry import fourier, spectral
+from torchdyn_torus.stability.report import Report
 from torchdyn_torus.waves import inspection
 
 from systems import STEP, rotors

@@ -8,8 +8,8 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from torch.testing import assert_close
 
 from torchdyn_torus import NoTorusWarning, TorusRegularizer, find_torus, normal_frame
-from torchdyn_torus.fields import Field, linearised
-from torchdyn_torus.torus.transients.law import Law
+from torchdyn_torus.fields.adapter import Field, linearised
+from torchdyn_torus.models.kernel_field import KernelField
 
 from cycle import fit, same
 from systems import STEP, SYSTEMS, duffing, forecast_error, orbits, record, two_rings
@@ -112,5 +112,5 @@ def test_a_few_orbits_of_a_family_are_not_taken_for_attractors():
 
 def test_a_laws_slopes_are_its_jacobian():
     centers, coefficients, x = torch.randn(3, 10, 3, dtype=torch.float64)
-    law = Law(torch.zeros(3), torch.ones(3), centers, 1.5, coefficients, None)
+    law = KernelField(torch.zeros(3), torch.ones(3), centers, 1.5, coefficients, None)
     assert_close(law.slopes(x), linearised(Field(law), x)[1])

@@ -9,7 +9,7 @@ from lightning.pytorch.cli import LightningCLI
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 from torchdyn_torus import NormalFrameMonitor, NoTorusWarning, TorusRegularizer
-from torchdyn_torus.plugins import collection
+from torchdyn_torus.training import collection
 
 from cycle import CIRCLE, CLEAN, T, X, fit, holds_phase, learner, same
 from training import Learner, loader, network, trainer

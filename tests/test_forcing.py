@@ -7,9 +7,9 @@ import torch
 from torch import nn
 
 from torchdyn_torus import NormalFrameMonitor, Torus, TorusRegularizer, project
-from torchdyn_torus.fields import Field
-from torchdyn_torus.forcing import fundamental
-from torchdyn_torus.torus.stability.report import survey
+from torchdyn_torus.fields.adapter import Field
+from torchdyn_torus.fields.forcing import fundamental
+from torchdyn_torus.stability.report import survey
 
 from cycle import fit
 from training import Learner, loader, network, neural_ode

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from torchdyn_torus import NoTorusError, find_torus, normal_frame
-from torchdyn_torus.torus.stability import guess
+from torchdyn_torus.stability import guess
 
 from systems import COUPLED, NO_TORUS, duffing, rotors, settled, van_der_pol
 

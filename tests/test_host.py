@@ -9,9 +9,9 @@ from lightning.pytorch.callbacks import LambdaCallback
 from torch.testing import assert_close
 
 import torchdyn_torus
-from torchdyn_torus.fields import Field
+from torchdyn_torus.fields.adapter import Field
+from torchdyn_torus.fields.stepping import SOLVERS, advance
 from torchdyn_torus.plugins import host
-from torchdyn_torus.stepping import SOLVERS, advance
 
 from training import Learner, loader, network, neural_ode, trainer
 

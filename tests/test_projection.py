@@ -18,9 +18,10 @@ from torchdyn_torus import (
     fit_torus,
     project,
 )
-from torchdyn_torus.fields import Field, runge_kutta
-from torchdyn_torus.stepping import Stepping
-from torchdyn_torus.torus.projecting import kernel, orbits, tube
+from torchdyn_torus.constraints import orbits, tube
+from torchdyn_torus.fields.adapter import Field, runge_kutta
+from torchdyn_torus.fields.stepping import Stepping
+from torchdyn_torus.projection import gram
 
 from forecast import torus_alone
 from systems import STEP, SYSTEMS, forecast_error, record, rotors
@@ -66,12 +67,12 @@ class Tangled(nn.Module):
         return self.gain * self.last(hidden)
 
 
-@pytest.mark.parametrize("block", [kernel.BLOCK, 7000])
+@pytest.mark.parametrize("block", [gram.BLOCK, 7000])
 def test_the_kernel_is_the_dense_gram_matrix(block, monkeypatch):
-    monkeypatch.setattr(kernel, "BLOCK", block)
+    monkeypatch.setattr(gram, "BLOCK", block)
     field = Field(Tangled().double())
     states, directions = torch.randn(2, 10, 2, dtype=torch.float64)
-    rows = kernel.Kernel(field, states).rows(states, directions)
+    rows = gram.Kernel(field, states).rows(states, directions)
     weights = list(field.weights.values())
     slopes = [
         torch.autograd.grad(field(x[None])[0] @ u, weights, materialize_grads=True)

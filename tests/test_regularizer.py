@@ -13,7 +13,7 @@ from lightning.pytorch.loggers import CSVLogger
 from torch import nn
 
 from torchdyn_torus import NoTorusWarning, ProjectionWarning, TorusRegularizer
-from torchdyn_torus.torus.projecting.projection import Projector
+from torchdyn_torus.projection.projector import Projector
 
 from forecast import torus_alone
 from systems import NO_TORUS, SYSTEMS, forecast_error, record

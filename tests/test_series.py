@@ -7,7 +7,7 @@ from scipy.special import iv
 from torch.testing import assert_close
 
 from torchdyn_torus import Torus
-from torchdyn_torus.torus.embedding import obstruction
+from torchdyn_torus.geometry.embedding import obstruction
 
 
 def doughnut(theta):

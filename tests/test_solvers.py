@@ -8,9 +8,9 @@ import torch
 from torch import nn
 
 from torchdyn_torus import NormalFrameMonitor, SolverWarning, TorusRegularizer, project
-from torchdyn_torus.fields import Field
-from torchdyn_torus.stepping import Stepping
-from torchdyn_torus.torus.stability.report import survey
+from torchdyn_torus.fields.adapter import Field
+from torchdyn_torus.fields.stepping import Stepping
+from torchdyn_torus.stability.report import survey
 
 from cycle import CIRCLE, CLEAN, GOOD, T, fit, learner, miss
 from systems import rotors

@@ -8,25 +8,29 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from .errors import NoTorusError, NoTorusWarning, ProjectionWarning, SolverWarning
+    from .fitting.fit import TorusFit, fit_torus
+    from .fitting.result import Band
+    from .geometry.torus import Torus
     from .plugins.laplacian import LaplacianCorrection
     from .plugins.monitor import NormalFrameMonitor
     from .plugins.regularizer import TorusRegularizer
-    from .torus.fitting.fit import TorusFit, fit_torus
-    from .torus.loss import TorusLoss
-    from .torus.projecting.projection import Projection, project
-    from .torus.series import Torus
-    from .torus.stability.newton import find_torus
-    from .torus.stability.normal import NormalFrame, normal_frame
+    from .projection.projector import Projection, project
+    from .stability.newton import find_torus
+    from .stability.normal import NormalFrame, normal_frame
+    from .stability.report import Report
+    from .training.loss import TorusLoss
     from .waves.laplacian import apply_laplacian
     from .waves.regression import WaveRegression
     from .waves.scan import WaveScan
     from .waves.wfb import WFB
 
 _HOMES = {
-    "NormalFrame": ".torus.stability.normal",
-    "normal_frame": ".torus.stability.normal",
-    "find_torus": ".torus.stability.newton",
-    "TorusLoss": ".torus.loss",
+    "Band": ".fitting.result",
+    "Report": ".stability.report",
+    "NormalFrame": ".stability.normal",
+    "normal_frame": ".stability.normal",
+    "find_torus": ".stability.newton",
+    "TorusLoss": ".training.loss",
     "NormalFrameMonitor": ".plugins.monitor",
     "LaplacianCorrection": ".plugins.laplacian",
     "WFB": ".waves.wfb",
@@ -35,18 +39,19 @@ _HOMES = {
     "apply_laplacian": ".waves.laplacian",
     "NoTorusError": ".errors",
     "NoTorusWarning": ".errors",
-    "Projection": ".torus.projecting.projection",
+    "Projection": ".projection.projector",
     "ProjectionWarning": ".errors",
     "SolverWarning": ".errors",
-    "Torus": ".torus.series",
-    "TorusFit": ".torus.fitting.fit",
+    "Torus": ".geometry.torus",
+    "TorusFit": ".fitting.fit",
     "TorusRegularizer": ".plugins.regularizer",
-    "fit_torus": ".torus.fitting.fit",
-    "project": ".torus.projecting.projection",
+    "fit_torus": ".fitting.fit",
+    "project": ".projection.projector",
 }
 
 __all__ = [
     "WFB",
+    "Band",
     "LaplacianCorrection",
     "NoTorusError",
     "NoTorusWarning",
@@ -54,6 +59,7 @@ __all__ = [
     "NormalFrameMonitor",
     "Projection",
     "ProjectionWarning",
+    "Report",
     "SolverWarning",
     "Torus",
     "TorusFit",

@@ -13,11 +13,11 @@ from matplotlib import pyplot as plt
 from matplotlib.axes import Axes
 from numpy.typing import ArrayLike
 
-from .torus import fourier
+from .geometry import fourier
 
 if TYPE_CHECKING:
-    from .torus.series import Torus
-    from .torus.stability.report import Report
+    from .geometry.torus import Torus
+    from .stability.report import Report
     from .waves.wfb import WFB
 
 # An error curve is averaged down to about this many points, which smooths out single cycles.

@@ -13,10 +13,10 @@ from torch import Tensor
 from torch.utils.data import TensorDataset
 
 from ..errors import NoTorusError
+from ..fitting.fit import fit_torus
+from ..fitting.result import TorusFit
+from ..models.suitability import check_suitable, tube_radius
 from ..plugins.regularizer import TorusRegularizer
-from ..torus.fitting.fit import fit_torus
-from ..torus.fitting.result import TorusFit
-from ..torus.suitability import check_suitable, tube_radius
 from . import report
 from .learner import REGULARISED, forecast_error, train_both
 from .scaling import Scaling

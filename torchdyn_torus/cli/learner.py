@@ -20,7 +20,7 @@ from torchdyn.core import NeuralODE
 from ..errors import ProjectionWarning
 from ..plugins.entry import VARIABLE
 from ..plugins.regularizer import TorusRegularizer
-from ..torus.projecting.projection import complaint
+from ..projection.projector import complaint
 
 PLAIN, REGULARISED = "without the callback", "with the callback"
 WIDTH = 64

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from ..torus.series import Torus
+from ..geometry.torus import Torus
 
 
 @dataclass(frozen=True)

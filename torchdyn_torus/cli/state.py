@@ -7,10 +7,10 @@ import torch
 from scipy.optimize import least_squares
 from torch import Tensor
 
-from ..torus import fourier
-from ..torus.embedding import obstruction
-from ..torus.fitting.result import TorusFit
-from ..torus.series import Torus
+from ..fitting.result import TorusFit
+from ..geometry import fourier
+from ..geometry.embedding import obstruction
+from ..geometry.torus import Torus
 
 # Rows that the phases at the end of the table are fitted to, at most.
 MAX_ROWS = 20_000

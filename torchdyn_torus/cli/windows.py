@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.utils.data import TensorDataset
 
-from ..torus.projecting.orbits import fastest_rate
-from ..torus.series import Torus
+from ..constraints.orbits import fastest_rate
+from ..geometry.torus import Torus
 
 # The angle that the fastest motion covers in a solver step. Training absorbs the solver's error.
 STEP_ANGLE = 0.35

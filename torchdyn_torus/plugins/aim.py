@@ -4,13 +4,13 @@ from collections.abc import Callable, Mapping
 from itertools import chain
 from typing import Any
 
+from ..data.recordings import Recording
 from ..errors import NoTorusError
-from ..torus.fitting.fit import TorusFit
-from ..torus.fitting.recordings import Recording
-from ..torus.identification import Findings, identify
-from ..torus.projecting.attractor import Attractor
-from ..torus.projecting.projection import Options, Projector
-from ..torus.series import Torus
+from ..fitting.fit import TorusFit
+from ..geometry.torus import Torus
+from ..models.attractor import Attractor
+from ..models.identification import Findings, identify
+from ..projection.projector import Options, Projector
 from . import host
 from .loss_term import LossTerm
 

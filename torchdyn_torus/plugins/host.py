@@ -9,7 +9,7 @@ import pytorch_lightning
 import torch
 from torch import Tensor, nn
 
-from ..fields import Field, is_neural_ode
+from ..fields.adapter import Field, is_neural_ode
 
 if TYPE_CHECKING:
     _Older = object

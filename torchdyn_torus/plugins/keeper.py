@@ -9,11 +9,11 @@ from lightning.pytorch.utilities import rank_zero_info
 from torch import nn
 
 from ..errors import ProjectionWarning, SolverWarning
-from ..fields import Field
-from ..torus.projecting.projection import Projection, Projector, complaint
+from ..fields.adapter import Field
+from ..projection.projector import Projection, Projector, complaint
+from ..training.solves import SolverWatch
+from ..training.weights import Shadow, Weights
 from . import host
-from .shadow import Shadow, Weights
-from .solver import SolverWatch
 
 # By default projected weights serve for this many steps, or this share of the steps so far if
 # that is more. So projecting costs a shrinking part of a long run.

@@ -7,17 +7,17 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ..data.recordings import read
 from ..errors import NoTorusError
-from ..fields import Field
-from ..torus import latent
-from ..torus.fitting.fit import fit_torus
-from ..torus.fitting.recordings import read
-from ..torus.identification import Findings
-from ..torus.projecting.attractor import Attractor
-from ..torus.series import Torus
-from ..torus.suitability import check_suitable, doubt
+from ..fields.adapter import Field
+from ..fitting.fit import fit_torus
+from ..geometry.torus import Torus
+from ..models.attractor import Attractor
+from ..models.identification import Findings
+from ..models.suitability import check_suitable, frequency_error
+from ..training import latent
+from ..training.solves import SolverWatch
 from . import host
-from .solver import SolverWatch
 
 # The tube is wide, since an encoder's first states are rough for much of its training.
 RADIUS = 0.3
@@ -64,7 +64,7 @@ class Latent:
         with Field(model).borrowed(), torch.backends.cudnn.flags(enabled=False):
             torus = latent.prescribe(self.encode, _others(model, node), self.simulator, _like(node))
         fit = self.simulator.fit
-        return Findings([Attractor.of(torus, None, RADIUS, doubt(fit))], fit)
+        return Findings([Attractor.of(torus, None, RADIUS, frequency_error(fit))], fit)
 
     def correct(
         self,

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..fields import Field
-from ..torus.loss import TorusLoss
-from ..torus.series import Torus
+from ..fields.adapter import Field
+from ..geometry.torus import Torus
+from ..training.loss import TorusLoss
 from . import host
 
 LEARNING_RATE = 1e-3

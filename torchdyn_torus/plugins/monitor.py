@@ -9,15 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..fields import Field
-from ..forcing import fundamental, with_clock
-from ..stepping import check_stepping
-from ..torus.series import Torus
-from ..torus.stability.report import Report, survey
+from ..fields.adapter import Field
+from ..fields.forcing import fundamental, with_clock
+from ..fields.stepping import check_stepping
+from ..geometry.torus import Torus
+from ..stability.report import Report, survey
+from ..training.solves import SolverWatch, without_loss_column
 from . import host
 from .keeper import Keeper
 from .regularizer import TorusRegularizer
-from .solver import SolverWatch, without_loss_column
 
 METRICS = ("torus/found", "torus/top_exponent", "torus/frequency_drift", "torus/invariance")
 # By default the first report comes after this many steps, and the later ones are spaced to take

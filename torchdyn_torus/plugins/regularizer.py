@@ -7,29 +7,29 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from ..data.recordings import read
 from ..errors import NoTorusWarning
-from ..fields import Field
-from ..forcing import fundamental
-from ..stepping import check_stepping
-from ..torus.fitting.fit import TorusFit
-from ..torus.fitting.recordings import read
-from ..torus.identification import Findings, as_arguments
-from ..torus.projecting.attractor import Attractor
-from ..torus.projecting.projection import (
+from ..fields.adapter import Field
+from ..fields.forcing import fundamental
+from ..fields.stepping import check_stepping
+from ..fitting.fit import TorusFit
+from ..geometry.torus import Torus
+from ..models.attractor import Attractor
+from ..models.identification import Findings, as_arguments
+from ..projection.projector import (
     MAX_STEPS,
     TOLERANCE,
     Options,
     Projection,
     check_projectable,
 )
-from ..torus.series import Torus
+from ..training.collection import Collection
+from ..training.solves import SolverWatch
+from ..training.weights import Weights
 from . import host
 from .aim import Aim, pooled
-from .collection import Collection
 from .keeper import METRICS, Keeper
 from .latent import Latent
-from .shadow import Weights
-from .solver import SolverWatch
 
 # The version of `state_dict`'s format.
 FORMAT = 2

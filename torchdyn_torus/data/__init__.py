@@ -1,0 +1,1 @@
+"""Recordings as users pass them, checked and put in order."""

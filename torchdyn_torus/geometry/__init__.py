@@ -1,0 +1,1 @@
+"""Tori as Fourier series, their frames, and smooth functions of the state."""

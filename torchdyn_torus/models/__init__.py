@@ -1,0 +1,1 @@
+"""Descriptions of the data: the attractors that it shows, and the way to them."""

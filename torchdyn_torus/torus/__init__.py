@@ -1,1 +1,0 @@
-"""The mathematics of tori. Nothing here imports Lightning or torchdyn."""

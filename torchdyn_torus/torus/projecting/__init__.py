@@ -1,1 +1,0 @@
-"""From a torus to a field that holds it. Start reading at `projection`."""

@@ -1,0 +1,1 @@
+"""The regulariser, the collocation loss and latent models, with no Trainer."""
