@@ -12,9 +12,10 @@ from ..data import overlaps
 from ..data.recordings import Recording, read
 from ..errors import NoTorusError
 from ..geometry.torus import MAX_DIM, Torus, as_frequencies
-from . import aliases, channels, modes, polish, verdict
-from .finding import find
+from . import aliases, channels, modes, selection
 from .model import Model
+from .observability import best_torus
+from .refit import refit, unwarped
 from .result import Errors, TorusFit
 from .samples import Samples, Units, standardise
 from .uncertainty import Uncertainty
@@ -70,15 +71,15 @@ def fit_torus(
     fixed = given is not None
     with torch.inference_mode():
         held = None if given is None else given * units.time
-        search, model, evidence = find(components, held, dim)
+        search, model, evidence = best_torus(components, held, dim)
         fit, kept, rivals = aliases.settled(search, model)
         if search.holdout.short:
-            fit, kept = polish.polished(fit, kept, components, fixed)
+            fit, kept = refit(fit, kept, components, fixed)
     errors = Uncertainty(fit, fixed).frequency_errors
-    transient = verdict.transient(fit.model, components)
+    transient = selection.transient(fit.model, components)
     fit, kept = channels.expand(fit, kept, samples)
     inlying = fit.samples
-    model = polish.unwarped(modes.shrunk(fit), inlying)
+    model = unwarped(modes.shrunk(fit), inlying)
     torus = _in_units(model, units, given)
     start_times = torch.stack([_first_time(recording) for recording in recordings])
     elapsed = start_times + shifts - units.origins[owners]

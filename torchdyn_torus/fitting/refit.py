@@ -37,9 +37,7 @@ LARGER = 1.5
 GRID = {1: 1024, 2: 96, 3: 32}
 
 
-def polished(
-    fit: LinearFit, kept: Tensor, samples: Samples, fixed: bool
-) -> tuple[LinearFit, Tensor]:
+def refit(fit: LinearFit, kept: Tensor, samples: Samples, fixed: bool) -> tuple[LinearFit, Tensor]:
     """The fit with a warp and priors, and the samples that it then rests on.
 
     A fit without harmonics has no shape to get wrong, and one without a residual has it right.

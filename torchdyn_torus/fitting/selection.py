@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 from scipy import stats
@@ -67,8 +68,16 @@ class Evidence:
     departure: float
 
 
-def judge(search: Search, candidate: Candidate, dim: int | None) -> Evidence:
-    """The evidence for the torus, or a `NoTorusError` that gives the reason against it."""
+class Selection(NamedTuple):
+    """A torus that held-out data supports, and the search that it came from."""
+
+    search: Search
+    model: Model
+    evidence: Evidence
+
+
+def select(search: Search, candidate: Candidate, dim: int | None) -> Selection:
+    """The candidate with its evidence, or a `NoTorusError` that gives the reason against it."""
     model, forecast, short = candidate.model, candidate.forecast, search.holdout.short
     embedded = model.embeds
     error = model.size(forecast.mean_squares(forecast.ordinary))
@@ -81,7 +90,7 @@ def judge(search: Search, candidate: Candidate, dim: int | None) -> Evidence:
     if reason is None and dim and (shown := _angles_that_show(search, model)) < dim:
         reason = f"only {shown} of the {dim} frequencies show. Leave dim out."
     if reason is None:
-        return evidence
+        return Selection(search, model, evidence)
     if not short and _trend_share(model, search.few) > TREND:
         reason = (
             "they have a trend, or a motion too slow to complete a cycle in them. Subtract the "
