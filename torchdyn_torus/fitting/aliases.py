@@ -14,45 +14,45 @@ from .search import MAX_SAMPLES, Search
 # An alias is ruled out when it is this much worse in χ²: a hundred times less likely.
 RULED_OUT = 2 * math.log(100)
 # Moves from an alias to a better one, at most.
-MOVES = 8
+MAX_MOVES = 8
 
 
-def settled(search: Search, model: Model) -> tuple[LinearFit, Tensor, list[float]]:
+def resolve(search: Search, model: Model) -> tuple[LinearFit, Tensor, list[float]]:
     """The final fit at the best alias, the samples it rests on, and the aliases still possible."""
-    fit, kept = search.finish(search.widened(model))
+    fit, kept = search.finish(search.for_all_recordings(model))
     # On a grid every frequency has exact aliases, and the lowest is taken.
-    shifts = [echo for echo in search.band.echoes if echo < search.samples.nyquist]
+    shifts = [peak for peak in search.band.alias_peaks if peak < search.samples.nyquist]
     if search.frequencies is not None or not shifts:
         return fit, kept, []
-    for _ in range(MOVES):
-        rivals = _rivals(fit.model, search.samples[kept], shifts)
-        if not rivals or rivals[0][0] > -RULED_OUT:
+    for _ in range(MAX_MOVES):
+        aliases = _plausible_aliases(fit.model, search.samples[kept], shifts)
+        if not aliases or aliases[0][0] > -RULED_OUT:
             break
-        fit, kept = search.finish(rivals[0][2])
-    return fit, kept, [frequency for _, frequency, _ in rivals]
+        fit, kept = search.finish(aliases[0][2])
+    return fit, kept, [frequency for _, frequency, _ in aliases]
 
 
-def _rivals(
+def _plausible_aliases(
     model: Model, samples: Samples, shifts: list[float]
 ) -> list[tuple[float, float, Model]]:
     """The aliases that are not ruled out, best first: their rise in χ², frequency and model."""
     found: list[tuple[float, float, Model]] = []
-    few, resolution = samples.thinned(MAX_SAMPLES), 1 / float(samples.times.abs().max())
+    subset, resolution = samples.thinned(MAX_SAMPLES), 1 / float(samples.times.abs().max())
     for axis in range(model.dim):
         for shift in (sign * shift for shift in shifts for sign in (-1, 1)):
-            rival = _shifted(model, samples, axis, shift)
+            alias = _shifted(model, samples, axis, shift)
             # Most are ruled out by a part of the samples.
-            for part in [few] if few is samples else [few, samples]:
-                rival = refine(rival, part, fixed=False, steps=STEPS).model
-                rise = _misfit(rival, part) - _misfit(model, part)
+            for part in [subset] if subset is samples else [subset, samples]:
+                alias = refine(alias, part, fixed=False, steps=STEPS).model
+                rise = _deviance(alias, part) - _deviance(model, part)
                 if rise >= RULED_OUT:
                     break
-            frequency = abs(float(rival.frequencies[axis]))
+            frequency = abs(float(alias.frequencies[axis]))
             known = [*model.frequencies.tolist(), *(other for _, other, _ in found)]
             distinct = min(abs(frequency - other) for other in known) > resolution
             if rise < RULED_OUT and distinct:
-                found.append((rise, frequency, rival))
-    return sorted(found, key=lambda rival: rival[0])
+                found.append((rise, frequency, alias))
+    return sorted(found, key=lambda alias: alias[0])
 
 
 def _shifted(model: Model, samples: Samples, axis: int, shift: float) -> Model:
@@ -63,7 +63,7 @@ def _shifted(model: Model, samples: Samples, axis: int, shift: float) -> Model:
     return replace(model, frequencies=frequencies, phases=phases)
 
 
-def _misfit(model: Model, samples: Samples) -> float:
+def _deviance(model: Model, samples: Samples) -> float:
     """−2 log likelihood, with each channel's noise at its best."""
     squares = (samples.weights * model.residuals(samples).square()).sum(0)
     counts = (samples.weights > 0).sum(0)

@@ -41,6 +41,6 @@ def expand(fit: LinearFit, kept: Tensor, samples: Samples) -> tuple[LinearFit, T
         return fit, kept
     blank = samples.values.new_zeros(len(fit.model.coefficients), size)
     model = replace(fit.model, coefficients=blank, prior=None)
-    tamed = replace(samples, values=winsorised(samples.values))
-    kept = kept & inliers(fit_coefficients(model, tamed[kept]).model, samples)
+    clipped = replace(samples, values=winsorised(samples.values))
+    kept = kept & inliers(fit_coefficients(model, clipped[kept]).model, samples)
     return with_noise(fit_coefficients(model, samples[kept])), kept

@@ -15,10 +15,10 @@ CUTOFF = 1e-7
 WIDEST_GAP = 3.0
 # A state is a stray when this many states of other recordings are not within this many times the
 # usual distance, nor within this share of the spread. So many states are compared with.
-COMPANY = 4
-STRAY = 2.5
+STRAY_NEIGHBOURS = 4
+STRAY_RATIO = 2.5
 STRAY_FLOOR = 0.3
-REFERENCES = 2000
+MAX_REFERENCES = 2000
 
 
 def complete(samples: Samples) -> Samples:
@@ -31,23 +31,25 @@ def complete(samples: Samples) -> Samples:
             filled = _interpolate(part, channel[known, None], samples[~known], 0.0)
             channel[~known] = filled[:, 0]
     weights = torch.ones_like(values[:, :1])
-    whole = Samples(samples.times, values, weights, samples.owners, samples.count)
+    whole = Samples(samples.times, values, weights, samples.recording_index, samples.count)
     return whole[~values.isnan().any(1)]
 
 
-def crowded(whole: Samples) -> Samples:
+def without_strays(whole: Samples) -> Samples:
     """The complete samples that other recordings pass near. Strays would take over the features."""
-    others = whole.thinned(REFERENCES)
+    others = whole.thinned(MAX_REFERENCES)
     nearest = []
     for part in torch.arange(len(whole)).split(1024):
         distances = torch.cdist(whole.values[part].float(), others.values.float())
-        distances[whole.owners[part, None] == others.owners] = torch.inf
-        nearest.append(distances.topk(min(COMPANY, len(others)), largest=False).values[:, -1])
+        distances[whole.recording_index[part, None] == others.recording_index] = torch.inf
+        closest = distances.topk(min(STRAY_NEIGHBOURS, len(others)), largest=False).values
+        nearest.append(closest[:, -1])
     distances = torch.cat(nearest) if nearest else whole.times
     if not len(distances):
         return whole
     spread = whole.values.square().sum(1).median().sqrt()
-    return whole[distances <= max(float(STRAY * distances.median()), float(STRAY_FLOOR * spread))]
+    limit = max(float(STRAY_RATIO * distances.median()), float(STRAY_FLOOR * spread))
+    return whole[distances <= limit]
 
 
 def lagged(samples: Samples, lag: float) -> tuple[Samples, Tensor]:
@@ -64,19 +66,21 @@ def _interpolate(samples: Samples, values: Tensor, queries: Samples, lag: float)
     spacing = float(samples.gaps.median())
     # One clock, on which each recording starts long after the last has ended.
     stride = 4 * float(samples.times.abs().max() + queries.times.abs().max() + lag + spacing)
-    clock = samples.times + stride * samples.owners.double()
-    when = queries.times + lag + stride * queries.owners.double()
+    timeline = samples.times + stride * samples.recording_index.double()
+    when = queries.times + lag + stride * queries.recording_index.double()
     slack = 1e-3 * spacing
-    after = torch.searchsorted(clock, when - slack).clamp(1, len(clock) - 1)
-    gap = clock[after] - clock[after - 1]
-    share = ((when - clock[after - 1]) / gap.clamp(min=slack)).clamp(0, 1)
-    inside = (when >= clock[after - 1]) & (when <= clock[after]) & (gap <= WIDEST_GAP * spacing)
-    usable = inside | ((when - clock[after]).abs() <= slack)
+    after = torch.searchsorted(timeline, when - slack).clamp(1, len(timeline) - 1)
+    gap = timeline[after] - timeline[after - 1]
+    share = ((when - timeline[after - 1]) / gap.clamp(min=slack)).clamp(0, 1)
+    inside = (
+        (when >= timeline[after - 1]) & (when <= timeline[after]) & (gap <= WIDEST_GAP * spacing)
+    )
+    usable = inside | ((when - timeline[after]).abs() <= slack)
     return values[after - 1].lerp(values[after], share[:, None]).where(usable[:, None], torch.nan)
 
 
 @dataclass(frozen=True)
-class Features:
+class GaussianFeatures:
     """1, the state and Gaussian bumps, mixed to be orthonormal over the states they came from."""
 
     centers: Tensor
@@ -84,7 +88,7 @@ class Features:
     mixing: Tensor
 
     @classmethod
-    def over(cls, states: Tensor, width: float) -> "Features":
+    def over(cls, states: Tensor, width: float) -> "GaussianFeatures":
         """`width` is in units of the states' distance from their mean."""
         # Each centre is the state furthest from those before it.
         distances = (states - states.mean(0)).square().sum(1)
@@ -94,15 +98,15 @@ class Features:
             centers[number] = states[distances.argmax()]
             latest = (states - centers[number]).square().sum(1)
             distances = distances.minimum(latest) if number else latest
-        raw = _bumps(states, centers, width)
+        raw = _raw_features(states, centers, width)
         variances, directions = torch.linalg.eigh(raw.T @ raw / len(raw))
         kept = variances > CUTOFF * variances[-1]
         return cls(centers, width, directions[:, kept] / variances[kept].sqrt())
 
     def __call__(self, states: Tensor) -> Tensor:
-        return _bumps(states, self.centers, self.width) @ self.mixing
+        return _raw_features(states, self.centers, self.width) @ self.mixing
 
 
-def _bumps(states: Tensor, centers: Tensor, width: float) -> Tensor:
-    bumps = torch.exp(-(torch.cdist(states, centers) / width).square() / 2)
-    return torch.cat([torch.ones_like(states[:, :1]), states, bumps], 1)
+def _raw_features(states: Tensor, centers: Tensor, width: float) -> Tensor:
+    gaussians = torch.exp(-(torch.cdist(states, centers) / width).square() / 2)
+    return torch.cat([torch.ones_like(states[:, :1]), states, gaussians], 1)

@@ -62,7 +62,7 @@ def fit_torus(
     if given is not None and dim not in (None, len(given)):
         raise ValueError(f"dim is {dim} but {len(given)} frequencies are given. Leave dim out.")
     recordings, layout = read(t, x, sigma)
-    series, owners, shifts = overlaps.join(recordings, shared_clock)
+    series, series_index, shifts = overlaps.join(recordings, shared_clock)
     samples, units = standardise(series)
     _check_enough(samples)
 
@@ -72,7 +72,7 @@ def fit_torus(
     with torch.inference_mode():
         held = None if given is None else given * units.time
         search, model, evidence = best_torus(components, held, dim)
-        fit, kept, rivals = aliases.settled(search, model)
+        fit, kept, alias_frequencies = aliases.resolve(search, model)
         if search.holdout.short:
             fit, kept = refit(fit, kept, components, fixed)
     errors = Uncertainty(fit, fixed).frequency_errors
@@ -82,15 +82,15 @@ def fit_torus(
     model = unwarped(modes.shrunk(fit), inlying)
     torus = _in_units(model, units, given)
     start_times = torch.stack([_first_time(recording) for recording in recordings])
-    elapsed = start_times + shifts - units.origins[owners]
-    phases = (model.phases[owners] + elapsed[:, None] * torus.frequencies) % math.tau
-    outlying = (inlying.lengths < samples.lengths / 2)[owners] & (owners >= 0)
+    elapsed = start_times + shifts - units.origins[series_index]
+    phases = (model.phases[series_index] + elapsed[:, None] * torus.frequencies) % math.tau
+    outlying = (inlying.lengths < samples.lengths / 2)[series_index] & (series_index >= 0)
     result = TorusFit(
         torus=torus,
         frequency_errors=errors / units.time,
-        aliases=tuple(rival / units.time for rival in rivals),
+        aliases=tuple(alias / units.time for alias in alias_frequencies),
         nyquist=samples.nyquist / units.time,
-        phases=phases.where(owners[:, None] >= 0, math.nan),
+        phases=phases.where(series_index[:, None] >= 0, math.nan),
         start_times=start_times,
         kind=search.holdout.kind,
         noise=model.noise * units.scale,
@@ -102,7 +102,7 @@ def fit_torus(
         outlying_recordings=tuple(outlying.nonzero().flatten().tolist()),
         states=torch.cat([recording.states for recording in series]),
         layout=layout,
-        errors=Errors(Uncertainty(fit, fixed), units, owners, shifts),
+        errors=Errors(Uncertainty(fit, fixed), units, series_index, shifts),
     )
     if result.aliases:
         warnings.warn(

@@ -19,14 +19,14 @@ PARTS = 4
 MIN_RECORDINGS = 8
 FEW_CYCLES = 3.0
 # Seen in part, chaos passes for a torus over more cycles than that.
-FEW_CYCLES_IN_PART = 8.0
+FEW_CYCLES_IF_PARTIAL = 8.0
 # A held-out recording is forecast from this many of its states, each time from that one alone.
 ORIGINS = 4
 MAX_HELD_RECORDINGS = 64
 MAX_HELD_SAMPLES = 10_000
 MAX_TARGETS = 32
 # Forecasts tie when their median errors are within this ratio.
-TIE = 1.5
+TIE_RATIO = 1.5
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Forecast:
     """A model's errors on the held-out samples, and which of those samples it finds ordinary."""
 
     errors: Tensor
-    ordinary: Tensor
+    inlying: Tensor
     targets: Samples
 
     def mean_squares(self, kept: Tensor) -> Tensor:
@@ -52,9 +52,9 @@ class Forecast:
         Where neither is typically better, a sample that only one of them gets right counts too.
         """
         better, worse = sorted((self, rival), key=lambda side: float(side.distances.median()))
-        if worse.distances.median() > TIE * better.distances.median():
-            return better.ordinary
-        return better.ordinary | (worse.ordinary & (worse.distances < better.distances / 2))
+        if worse.distances.median() > TIE_RATIO * better.distances.median():
+            return better.inlying
+        return better.inlying | (worse.inlying & (worse.distances < better.distances / 2))
 
     def gain_over(self, rival: "Forecast", blocks: Tensor) -> tuple[float, float]:
         """The log ratio of the rival's mean square error to this one's, with its standard error.
@@ -68,9 +68,9 @@ class Forecast:
         shares = weights / weights.sum(0).clamp(min=1e-9)
         floor = NOISE_FLOOR**2
         changes = (rival.errors**2 + floor) / theirs - (self.errors**2 + floor) / ours
-        pulls = blocks.bincount((shares * changes).sum(1))
+        block_sums = blocks.bincount((shares * changes).sum(1))
         count = len(blocks.unique())
-        error = math.sqrt(float(pulls.square().sum()) * count / max(1, count - 1))
+        error = math.sqrt(float(block_sums.square().sum()) * count / max(1, count - 1))
         return float((theirs / ours).log().sum()) / channels, error / channels
 
 
@@ -100,9 +100,10 @@ class Holdout:
     def split(cls, samples: Samples, frequency: float, partial: bool) -> "Holdout":
         """`frequency` is the data's strongest, which tells short recordings from long ones."""
         usable = (samples.lengths > 1).nonzero().flatten()
-        few = FEW_CYCLES_IN_PART if partial else FEW_CYCLES
+        few = FEW_CYCLES_IF_PARTIAL if partial else FEW_CYCLES
         if len(usable) < MIN_RECORDINGS or frequency * samples.span > math.tau * few:
-            late = PARTS * samples.positions > (PARTS - 1) * (samples.lengths[samples.owners] - 1)
+            last = samples.lengths[samples.recording_index] - 1
+            late = PARTS * samples.positions > (PARTS - 1) * last
             targets = samples[late].thinned(MAX_HELD_SAMPLES)
             return cls(samples[~late], samples[late], None, targets, targets.blocks)
 
@@ -110,11 +111,12 @@ class Holdout:
         sizes = samples.per_recording(samples.values.square().sum(1)) / samples.lengths
         usable = usable[sizes[usable].argsort(stable=True)]
         every = max(PARTS, len(usable) // MAX_HELD_RECORDINGS)
-        is_held = torch.isin(samples.owners, usable[every // 2 :: every])
+        is_held = torch.isin(samples.recording_index, usable[every // 2 :: every])
         held = samples[is_held]
         given, hidden = _from_halves(held) if partial else _from_states(held)
         starts, targets = _relabelled(held, given), _relabelled(held, hidden)
-        return cls(samples[~is_held], held, starts, targets, held.owners[torch.cat(hidden)])
+        blocks = held.recording_index[torch.cat(hidden)]
+        return cls(samples[~is_held], held, starts, targets, blocks)
 
     @property
     def short(self) -> bool:
@@ -137,7 +139,8 @@ class Holdout:
         model, starts, targets = self._located(model), self.starts, self.targets
         before, after = (model.tangents(model.angles(part)) for part in (starts, targets))
         weighted = before * (starts.weights / model.noise**2)[..., None]
-        covariance = left_inverse(starts.per_recording(weighted.mT @ before))[targets.owners]
+        curvature = starts.per_recording(weighted.mT @ before)
+        covariance = left_inverse(curvature)[targets.recording_index]
         return model.noise**2 / targets.weights + (after @ covariance * after).sum(-1)
 
     def _located(self, model: Model) -> Model:
@@ -176,5 +179,5 @@ def _rows(samples: Samples) -> tuple[Tensor, ...]:
 
 def _relabelled(samples: Samples, groups: list[Tensor]) -> Samples:
     """Each group of rows as a recording of its own."""
-    owners = torch.repeat_interleave(torch.tensor([len(rows) for rows in groups]))
-    return replace(samples[torch.cat(groups)], owners=owners, count=len(groups))
+    recording_index = torch.repeat_interleave(torch.tensor([len(rows) for rows in groups]))
+    return replace(samples[torch.cat(groups)], recording_index=recording_index, count=len(groups))

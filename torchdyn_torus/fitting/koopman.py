@@ -14,10 +14,10 @@ from .samples import Samples
 WIDTH = 0.7
 # Pairs lie so far apart that the state has moved by about this share of its spread: well clear
 # of the noise, and well short of half a turn.
-TRAVEL = 0.6
+DISPLACEMENT = 0.6
 # An eigenfunction must keep this share of its size over the lag, and turn this evenly.
-PERSISTENCE = 0.6
-COHERENCE = 0.7
+MIN_MODULUS = 0.6
+MIN_COHERENCE = 0.7
 MAX_PAIRS = 6000
 MIN_PAIRS = 32
 
@@ -35,32 +35,32 @@ def angles(whole: Samples) -> list[tuple[float, Tensor]]:
         return []
     stride = -(-len(starts) // MAX_PAIRS)
     earlier, later = starts.values[::stride], later[::stride]
-    lift = features.Features.over(earlier, WIDTH)
+    lift = features.GaussianFeatures.over(earlier, WIDTH)
     values, vectors = torch.linalg.eig(lift(earlier).T @ lift(later) / len(later))
-    turning = (values.imag > 0) & (values.abs() > PERSISTENCE)
-    frequencies = values[turning].angle() / lag
+    rotating = (values.imag > 0) & (values.abs() > MIN_MODULUS)
+    frequencies = values[rotating].angle() / lag
 
     # An eigenvalue is too rough to carry a phase through many cycles, so the turn is measured
     # near the middle of each recording only.
     whole = whole.thinned(4 * MAX_PAIRS)
-    functions = torch.sgn(lift(whole.values).to(vectors.dtype) @ vectors[:, turning])
-    unturned = functions * torch.exp(-1j * whole.times[:, None] * frequencies)
+    functions = torch.sgn(lift(whole.values).to(vectors.dtype) @ vectors[:, rotating])
+    demodulated = functions * torch.exp(-1j * whole.times[:, None] * frequencies)
     weights = torch.exp(-(whole.times / (8 * lag)).square() / 2)[:, None]
-    sums = whole.per_recording(unturned * weights)
-    coherent = sums.abs().sum(0) > COHERENCE * weights.sum()
+    sums = whole.per_recording(demodulated * weights)
+    coherent = sums.abs().sum(0) > MIN_COHERENCE * weights.sum()
     return list(zip(frequencies[coherent].tolist(), sums.angle().T[coherent], strict=True))
 
 
 def _lag(whole: Samples) -> float:
     spacing = float(whole.gaps.median())
     variance = float(whole.values.var(0).sum())
-    steps, jitter = 1, None
+    steps, noise_bound = 1, None
     while 2 * steps * spacing <= whole.span / 3:
         starts, later = features.lagged(whole, steps * spacing)
-        travel = float((later - starts.values).square().sum(1).mean()) / variance
-        jitter = travel if jitter is None else jitter
+        displacement = float((later - starts.values).square().sum(1).mean()) / variance
+        noise_bound = displacement if noise_bound is None else noise_bound
         # Doubling the lag doubles the motion, but not the noise, which the first lag bounds.
-        if not travel - jitter / 2 < TRAVEL**2 / 2:
+        if not displacement - noise_bound / 2 < DISPLACEMENT**2 / 2:
             break
         steps *= 2
     return steps * spacing

@@ -10,7 +10,7 @@ from ..geometry import fourier
 from .model import Model
 
 # The strongest modes, among which a basis is sought.
-CONTENDERS = 12
+BASIS_CANDIDATES = 12
 # The highest order of a relation k·ω = 0 that is looked for, by dimension. More relations than
 # these, and one of them would hold by chance.
 RELATION_ORDER = {2: 12, 3: 6, 4: 4}
@@ -19,7 +19,7 @@ RELATION_ORDER = {2: 12, 3: 6, 4: 4}
 def canonical(model: Model) -> Model:
     """The basis whose unit modes carry the most variance, with ω positive and ascending."""
     power = fourier.pairs(model.coefficients).square().sum((1, 2))
-    strongest = power.argsort(descending=True, stable=True)[:CONTENDERS].tolist()
+    strongest = power.argsort(descending=True, stable=True)[:BASIS_CANDIDATES].tolist()
     choices = sorted(combinations(strongest, model.dim), key=lambda c: -power[list(c)].sum())
     for choice in choices:
         basis = model.wavevectors[list(choice)].double()
@@ -48,16 +48,16 @@ def locked(model: Model, relation: Tensor) -> Model:
     basis, rest = torch.eye(model.dim, dtype=torch.long), relation.clone()
     while rest.count_nonzero() > 1:
         small, large = (i for i in rest.abs().argsort().tolist()[-2:])
-        times = rest[large] // rest[small]
-        rest[large] -= times * rest[small]
-        basis[small] += times * basis[large]
-    turned = _rebased(model, basis[rest.abs().argsort(descending=True)].double())
-    wavevectors = torch.cat([turned.wavevectors[:, 1:], torch.eye(model.dim - 1).long()])
+        quotient = rest[large] // rest[small]
+        rest[large] -= quotient * rest[small]
+        basis[small] += quotient * basis[large]
+    rebased = _rebased(model, basis[rest.abs().argsort(descending=True)].double())
+    wavevectors = torch.cat([rebased.wavevectors[:, 1:], torch.eye(model.dim - 1).long()])
     wavevectors = wavevectors * fourier.leading_sign(wavevectors)[:, None]
     smaller = replace(
-        turned.keeping(torch.arange(0)),
-        frequencies=turned.frequencies[1:],
-        phases=turned.phases[:, 1:],
+        rebased.keeping(torch.arange(0)),
+        frequencies=rebased.frequencies[1:],
+        phases=rebased.phases[:, 1:],
         wavevectors=wavevectors[:0],
     )
     return smaller.with_modes(wavevectors[wavevectors.any(1)].unique(dim=0))

@@ -16,11 +16,11 @@ from .samples import Samples
 GRID = {1: 256, 2: 32, 3: 14, 4: 8}
 # Samples of a recording that take part in the search. All of them take part in the polish.
 PROBES = 12
-POLISH_STEPS = 5
+GAUSS_NEWTON_STEPS = 5
 # A probe further than this from the torus, in squared spreads, counts no more: it may be wild.
-FURTHEST = 1.0
+DISTANCE_CAP = 1.0
 # A recording may sit at the wrong phases when its mean square is this many times the usual.
-LOST = 4.0
+MISPLACED_RATIO = 4.0
 
 
 def locate(model: Model, samples: Samples) -> Model:
@@ -30,7 +30,7 @@ def locate(model: Model, samples: Samples) -> Model:
     present = samples.lengths > 0
     phases = model.phases.clone()
     phases[present] = _search(model, samples, present)
-    for _ in range(POLISH_STEPS):
+    for _ in range(GAUSS_NEWTON_STEPS):
         model = replace(model, phases=phases)
         residuals = model.residuals(samples)
         tangents = model.tangents(model.angles(samples))
@@ -47,8 +47,8 @@ def locate(model: Model, samples: Samples) -> Model:
 def relocate(model: Model, samples: Samples, fitted: Samples) -> Model:
     """Search anew for the phases of recordings that fit badly, or were not among those fitted."""
     squares = fitted.per_recording(model.residuals(fitted).square().sum(1)) / fitted.lengths
-    lost = ~(squares <= LOST * squares.nanmedian())
-    suspects = samples[lost[samples.owners]]
+    misplaced = ~(squares <= MISPLACED_RATIO * squares.nanmedian())
+    suspects = samples[misplaced[samples.recording_index]]
     if not len(suspects):
         return model
     moved = locate(model, suspects)
@@ -81,7 +81,7 @@ def _search(model: Model, samples: Samples, present: Tensor) -> Tensor:
             shifts = samples.times[rows, None] * model.frequencies * (size / math.tau)
             moves = zip(shifted, (shifts.round().long() % size).unbind(-1), strict=True)
             visited = sum(embedding(shift, along) for along, shift in moves)
-            distances = distances.gather(-1, torch.as_tensor(visited)).clamp(max=FURTHEST)
+            distances = distances.gather(-1, torch.as_tensor(visited)).clamp(max=DISTANCE_CAP)
         best.append(distances.sum(1).argmin(1))
     # A lone probe was looked up where it is, not at the middle of its recording.
     lead = samples.times[picks] * model.frequencies if probes == 1 else 0

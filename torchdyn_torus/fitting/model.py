@@ -66,7 +66,7 @@ class Model:
 
     def angles(self, samples: Samples) -> Tensor:
         """θ at each sample, (samples, dim)."""
-        phases = self.phases.index_select(0, samples.owners)
+        phases = self.phases.index_select(0, samples.recording_index)
         return phases.addcmul(samples.times[:, None], self.frequencies)
 
     @property
@@ -111,8 +111,8 @@ class Model:
         if self.warp is None:
             return torch.cat([slopes, slopes * times[..., None, None]], -1)
         tangents = slopes @ self.warp.jacobian(theta)
-        bends = self.warp.basis(theta)[..., None, :, None] * slopes[..., None, :]
-        return torch.cat([tangents, tangents * times[..., None, None], bends.flatten(-2)], -1)
+        by_warp = self.warp.basis(theta)[..., None, :, None] * slopes[..., None, :]
+        return torch.cat([tangents, tangents * times[..., None, None], by_warp.flatten(-2)], -1)
 
     def moved(self, phases: Tensor, shared: Tensor) -> "Model":
         """The model after a change of its phases, and one of ω followed by the warp."""

@@ -29,16 +29,18 @@ REACH = {1: 4, 2: 2, 3: 2}
 DISTINCT = 0.05
 
 
-def proposals(model: Model, samples: Samples, *, wary: bool = False) -> Tensor:
+def proposals(model: Model, samples: Samples, *, coloured_noise: bool = False) -> Tensor:
     """The wavevectors worth adding.
 
     `wary` takes smooth residuals for coloured noise, and not for modes that are yet to come.
     """
-    candidates = promising(model, samples, LEVEL, wary=wary)[0]
+    candidates = promising(model, samples, LEVEL, coloured_noise=coloured_noise)[0]
     return _distinct(model, candidates, samples) if len(candidates) else candidates
 
 
-def promising(model: Model, samples: Samples, level: float, *, wary: bool) -> tuple[Tensor, Tensor]:
+def promising(
+    model: Model, samples: Samples, level: float, *, coloured_noise: bool
+) -> tuple[Tensor, Tensor]:
     """The modes that stand out at this level, best first, and the χ² that each channel has in them.
 
     At most they double the model, so that ω can keep up.
@@ -46,7 +48,7 @@ def promising(model: Model, samples: Samples, level: float, *, wary: bool) -> tu
     present = len(model.wavevectors)
     room = min(MAX_MODES, len(samples) // SAMPLES_PER_MODE) - present
     candidates, scores, colour = _nearby(model, samples)
-    strength = _strength(scores / colour if wary else scores, level)
+    strength = _strength(scores / colour if coloured_noise else scores, level)
     order = strength.argsort(descending=True, stable=True)
     order = order[strength[order] > 1][: max(0, min(room, max(8, present)))]
     return candidates[order], scores[order]

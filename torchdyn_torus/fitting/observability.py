@@ -12,7 +12,7 @@ from .search import Search
 from .selection import NEGLIGIBLE, Selection, select, whiteness
 
 # A torus whose residual is less white than this may have left out an angle that no state shows.
-WHITE = 0.7
+MIN_WHITENESS = 0.7
 
 
 def best_torus(samples: Samples, frequencies: Tensor | None, dim: int | None) -> Selection:
@@ -35,8 +35,12 @@ def best_torus(samples: Samples, frequencies: Tensor | None, dim: int | None) ->
             return select(partial, partial.run(dim), dim)
         raise
     # More than twice as many channels as angles nearly always show them all.
-    room = dim is None and model.dim < MAX_DIM and channels <= 2 * (model.dim + 1)
-    if room and first.evidence.error > NEGLIGIBLE and whiteness(model, whole.train).min() < WHITE:
+    may_hide_angle = dim is None and model.dim < MAX_DIM and channels <= 2 * (model.dim + 1)
+    if (
+        may_hide_angle
+        and first.evidence.error > NEGLIGIBLE
+        and whiteness(model, whole.train).min() < MIN_WHITENESS
+    ):
         with suppress(NoTorusError):
             if (wider := partial.run(dim)).model.dim > model.dim:
                 return select(partial, wider, dim)

@@ -33,7 +33,7 @@ def inliers(model: Model, samples: Samples) -> Tensor:
     sizes = (model.residuals(samples) * samples.weights.sqrt()).abs()
     sizes = sizes.where(samples.weights > 0, torch.nan)
     sizes = sizes / _deviation(sizes, 0)
-    kept = _ordinary_recordings(sizes, samples)[samples.owners]
+    kept = _inlying_recordings(sizes, samples)[samples.recording_index]
     suspects = (kept & (sizes > SAMPLE_LIMIT).any(1)).nonzero().flatten()
     if len(suspects) and model.dim:
         # The second remainder takes a value that the first rounded up to 2π back to 0.
@@ -49,7 +49,7 @@ def inliers(model: Model, samples: Samples) -> Tensor:
 
 def runs(kept: Tensor, samples: Samples) -> Tensor:
     """True for each sample that was set aside together with one next to it."""
-    pairs = ~kept[1:] & ~kept[:-1] & (samples.owners.diff() == 0)
+    pairs = ~kept[1:] & ~kept[:-1] & (samples.recording_index.diff() == 0)
     return torch.nn.functional.pad(pairs, (1, 0)) | torch.nn.functional.pad(pairs, (0, 1))
 
 
@@ -57,7 +57,7 @@ def _deviation(sizes: Tensor, axis: int) -> Tensor:
     return (sizes.nanmedian(axis).values / MEDIAN_DEVIATION).clamp(min=LEAST_DEVIATION)
 
 
-def _ordinary_recordings(sizes: Tensor, samples: Samples) -> Tensor:
+def _inlying_recordings(sizes: Tensor, samples: Samples) -> Tensor:
     if (samples.lengths > 0).sum() < MIN_RECORDINGS:
         return torch.ones(samples.count, dtype=torch.bool)
     distances = sizes.square().nanmean(1).sqrt()

@@ -22,10 +22,10 @@ BEYOND_NYQUIST = 64
 GRID_BUDGET = 2**18
 MAX_GRID = 2**22
 # A frequency at which the sampling's own spectrum returns to this height is a true alias.
-ALIAS = 0.99
+EXACT_ALIAS = 0.99
 # Lower peaks, down to this height, may still be mistaken for the true one. So many are kept.
-ECHO = 0.7
-ECHOES = 4
+NEAR_ALIAS = 0.7
+MAX_ALIAS_PEAKS = 4
 NUFFT: dict[str, Any] = {"eps": 1e-5, "isign": -1, "nthreads": 1, "upsampfac": 1.25}
 # Many channels are searched through this many principal components.
 COMPONENTS = 8
@@ -41,7 +41,7 @@ class Band:
 
     step: float
     size: int
-    echoes: tuple[float, ...] = ()
+    alias_peaks: tuple[float, ...] = ()
     truncated: bool = False
 
     @classmethod
@@ -57,15 +57,15 @@ class Band:
         wide = cls(step, 2 * min(MAX_GRID, int(reach) + OVERSAMPLING))
         places, heights = wide._window_peaks(samples)
         # Heights are rough, so among like ones the least shifts come first.
-        highest = np.argsort(-heights.round(1), kind="stable")[:ECHOES]
-        echoes = step * np.union1d(places[:1], places[highest])
-        band = cls(step, wide.size // 2, tuple(echoes.tolist()), nyquist > MAX_GRID)
-        folds = (places[heights > ALIAS] // 2 + 1).astype(int)
-        if len(folds) and folds[0] < nyquist * ALIAS:
+        highest = np.argsort(-heights.round(1), kind="stable")[:MAX_ALIAS_PEAKS]
+        alias_peaks = step * np.union1d(places[:1], places[highest])
+        band = cls(step, wide.size // 2, tuple(alias_peaks.tolist()), nyquist > MAX_GRID)
+        folds = (places[heights > EXACT_ALIAS] // 2 + 1).astype(int)
+        if len(folds) and folds[0] < nyquist * EXACT_ALIAS:
             # Samples in bursts echo at low frequencies, yet resolve what moves within a burst.
             power = band.power(prepared(samples.values, samples), samples)
-            if power[: folds[0]].max() < ECHO * power.max():
-                folds = folds[folds >= nyquist * ALIAS]
+            if power[: folds[0]].max() < NEAR_ALIAS * power.max():
+                folds = folds[folds >= nyquist * EXACT_ALIAS]
         return replace(band, size=int(folds[0])) if len(folds) else band
 
     @cached_property
@@ -76,7 +76,7 @@ class Band:
     def _window_peaks(self, samples: Samples) -> tuple[np.ndarray, np.ndarray]:
         """The places and heights of the high peaks in the sampling's own spectrum."""
         window = self.power(torch.ones(len(samples), 1, dtype=torch.float64), samples).numpy()
-        peaks = find_peaks(window, height=ECHO**2 * window[0])[0]
+        peaks = find_peaks(window, height=NEAR_ALIAS**2 * window[0])[0]
         # The grid can miss the top of a peak by a few percent.
         below, top, above = (np.log(window[peaks + side] / window[0]) / 2 for side in (-1, 0, 1))
         offsets = (below - above) / (2 * (above + below - 2 * top))
@@ -124,13 +124,13 @@ def prepared(residuals: Tensor, samples: Samples) -> Tensor:
     return signal @ torch.linalg.eigh(signal.T @ signal).eigenvectors[:, -COMPONENTS:]
 
 
-def without(frequency: float, signal: Tensor, samples: Samples) -> Tensor:
+def without_tone(frequency: float, signal: Tensor, samples: Samples) -> Tensor:
     """The signal less the tone of this frequency that best fits each recording and channel."""
     angles = frequency * samples.times
     waves = torch.stack([angles.cos(), angles.sin()], -1)[..., None]
     gram, moments = (samples.per_recording(waves @ side) for side in (waves.mT, signal[:, None]))
     amplitudes = torch.linalg.pinv(gram, hermitian=True) @ moments
-    return signal - (waves * amplitudes[samples.owners]).sum(1)
+    return signal - (waves * amplitudes[samples.recording_index]).sum(1)
 
 
 def phases_at(frequency: float, signal: Tensor, samples: Samples) -> Tensor:

@@ -35,7 +35,8 @@ def basis_slices(
     stacked = samples.stacked
     count = max(1, CHUNK // (stacked.times.shape[1] * max(width, len(model.coefficients))))
     for part in map(Blocks._make, zip(*(column.split(count) for column in stacked), strict=True)):
-        theta = model.phases[part.owners, None].addcmul(part.times[..., None], model.frequencies)
+        phases = model.phases[part.recording_index, None]
+        theta = phases.addcmul(part.times[..., None], model.frequencies)
         yield part, theta, model.basis(theta)
 
 
@@ -124,8 +125,8 @@ def improve(fit: LinearFit, *, fixed: bool, steps: int) -> LinearFit:
     damping = 1e-5
     for _ in range(steps):
         while damping < 1e3:
-            phases, shared, promised = fit.system.step(damping, fixed)
-            if promised < CONVERGED:
+            phases, shared, predicted_gain = fit.system.step(damping, fixed)
+            if predicted_gain < CONVERGED:
                 return fit
             trial = fit_coefficients(fit.model.moved(phases, shared), fit.samples)
             if trial.cost < fit.cost:
@@ -173,9 +174,9 @@ class Linearisation:
             columns = torch.cat([jacobian, residuals[..., None]], -1)
             weights = (part.weights / model.noise**2)[..., None]
             own, common = jacobian[..., :dim] * weights, jacobian[..., dim:] * weights
-            local.index_add_(0, part.owners, own.flatten(1, 2).mT @ columns.flatten(1, 2))
+            local.index_add_(0, part.recording_index, own.flatten(1, 2).mT @ columns.flatten(1, 2))
             shared.addmm_(common.flatten(0, 2).T, columns.flatten(0, 2)[:, dim:])
-            cross.index_add_(0, part.owners, own.flatten(2).mT @ basis)
+            cross.index_add_(0, part.recording_index, own.flatten(2).mT @ basis)
             cross_shared.addmm_(common.flatten(2).flatten(0, 1).T, basis.flatten(0, 1))
         if model.warp:
             shared[dim:, dim:-1].diagonal().add_(model.warp.prior.flatten())
@@ -218,8 +219,8 @@ class Linearisation:
         shared[first:] = torch.linalg.solve_ex(left[first:, first:-1], left[first:, -1])[0]
         shared = shared.nan_to_num(0, 0, 0)
         phases = solved[..., -1] - solved[..., :-1] @ shared
-        promised = (phases * self.local[..., -1]).sum() + shared @ self.shared[:, -1]
-        return phases, shared, float(promised)
+        predicted_gain = (phases * self.local[..., -1]).sum() + shared @ self.shared[:, -1]
+        return phases, shared, float(predicted_gain)
 
 
 def _solve_deflated(rows: Tensor, sides: Tensor) -> Tensor:

@@ -20,19 +20,19 @@ from .warp import Warp
 
 # A round is one step and new priors. Modes may join for so many rounds, and then for as long as a
 # round lowers the noise by this log ratio. So many rounds follow, for the priors to settle.
-GROWING = 3
+GROWING_ROUNDS = 3
 PROGRESS = 0.02
-SETTLING = 2
+SETTLING_ROUNDS = 2
 # A mode joins when noise alone would give it less often than this. It leaves when the data decides
 # less than this much of its two coefficients in every channel.
 LEVEL = 0.2
-DEAD = 0.15
+MIN_DETERMINED = 0.15
 # Priors are this many times stiffer than the likeliest ones, which take some noise for modes.
-THRIFT = 1.7
-STIFFEST = 1e9
+PRECISION_FACTOR = 1.7
+MAX_PRECISION = 1e9
 # Samples that were set aside are taken back at the price of this many times the noise and modes.
-NOISIER = 1.15
-LARGER = 1.5
+MAX_NOISE_RATIO = 1.15
+MAX_MODES_RATIO = 1.5
 # The grid on which the series in the plain angles is taken, by dimension.
 GRID = {1: 1024, 2: 96, 3: 32}
 
@@ -50,8 +50,9 @@ def refit(fit: LinearFit, kept: Tensor, samples: Samples, fixed: bool) -> tuple[
     if model.dim == 1 and (runs := outliers.runs(kept, samples)).any():
         wider = samples[kept | runs]
         other = _warped(refine(model, wider, fixed=fixed, steps=4 * STEPS).model, wider, fixed)
-        quiet = (other.noise < NOISIER * best.noise).all()
-        best = other if quiet and len(other.wavevectors) < LARGER * len(best.wavevectors) else best
+        quiet = (other.noise < MAX_NOISE_RATIO * best.noise).all()
+        compact = len(other.wavevectors) < MAX_MODES_RATIO * len(best.wavevectors)
+        best = other if quiet and compact else best
     kept = outliers.inliers(best, samples)
     return refine(best, samples[kept], fixed=fixed, steps=STEPS), kept
 
@@ -74,9 +75,9 @@ def _warped(model: Model, samples: Samples, fixed: bool) -> Model:
     model = _reweighted(fit_coefficients(replace(model, warp=warp, prior=prior), samples))
     for number in range(1, modes.ROUNDS):
         before, model = model.noise, _round(_grown(model, samples), samples, fixed)
-        if number >= GROWING and (before / model.noise).log().mean() < PROGRESS:
+        if number >= GROWING_ROUNDS and (before / model.noise).log().mean() < PROGRESS:
             break
-    for _ in range(SETTLING):
+    for _ in range(SETTLING_ROUNDS):
         model = _round(model, samples, fixed)
     return model
 
@@ -86,15 +87,16 @@ def _round(model: Model, samples: Samples, fixed: bool) -> Model:
     variances = Uncertainty(fit, fixed).warp_variances
     model = _reweighted(improve(fit, fixed=fixed, steps=1))
     assert model.warp
-    prior = _learned(model.warp.coefficients, model.warp.prior, variances)[0]
+    prior = _updated_prior(model.warp.coefficients, model.warp.prior, variances)[0]
     return replace(model, warp=replace(model.warp, prior=prior))
 
 
-def _learned(coefficients: Tensor, prior: Tensor, variances: Tensor) -> tuple[Tensor, Tensor]:
+def _updated_prior(coefficients: Tensor, prior: Tensor, variances: Tensor) -> tuple[Tensor, Tensor]:
     """MacKay's update of each cosine and sine's prior, and how much of the two the data decides."""
-    decided = (1 - prior * variances).unflatten(0, (-1, 2)).sum(1).clamp(min=1e-3)
+    determined = (1 - prior * variances).unflatten(0, (-1, 2)).sum(1).clamp(min=1e-3)
     power = coefficients.square().unflatten(0, (-1, 2)).sum(1)
-    return (THRIFT * decided / power).clamp(max=STIFFEST).repeat_interleave(2, 0), decided
+    precision = (PRECISION_FACTOR * determined / power).clamp(max=MAX_PRECISION)
+    return precision.repeat_interleave(2, 0), determined
 
 
 def _reweighted(fit: LinearFit) -> Model:
@@ -102,8 +104,9 @@ def _reweighted(fit: LinearFit) -> Model:
     model = fit.model
     assert model.prior is not None
     variances = torch.cholesky_inverse(fit.factor).diagonal(dim1=1, dim2=2).T
-    prior, decided = _learned(model.coefficients[1:] / model.noise, model.prior[1:], variances[1:])
-    alive = ((decided.amax(1) > DEAD) | model.unit_modes).nonzero().flatten()
+    coefficients = model.coefficients[1:] / model.noise
+    prior, determined = _updated_prior(coefficients, model.prior[1:], variances[1:])
+    alive = ((determined.amax(1) > MIN_DETERMINED) | model.unit_modes).nonzero().flatten()
     prior = torch.cat([model.prior[:1], prior])
     return replace(model.keeping(alive), prior=prior[fourier.columns(alive)])
 
@@ -111,7 +114,7 @@ def _reweighted(fit: LinearFit) -> Model:
 def _grown(model: Model, samples: Samples) -> Model:
     """The model with the promising modes, each expected at the size that the residuals show."""
     assert model.prior is not None
-    wavevectors, scores = modes.promising(model, samples, LEVEL, wary=True)
+    wavevectors, scores = modes.promising(model, samples, LEVEL, coloured_noise=True)
     prior = samples.weights.sum(0).clamp(min=1) / scores.clamp(min=0.5)
     prior = torch.cat([model.prior, prior.repeat_interleave(2, 0)])
     return replace(model.with_modes(wavevectors), prior=prior)

@@ -35,15 +35,16 @@ class Errors:
 
     uncertainty: Uncertainty
     units: Units
-    owners: Tensor
+    series_index: Tensor
     shifts: Tensor
 
     def at(self, times: list[Tensor]) -> Tensor:
         """Standard errors at each recording's times, one after another: (samples, state)."""
         lengths = torch.tensor([len(row) for row in times])
-        owners, shifts = (part.repeat_interleave(lengths) for part in (self.owners, self.shifts))
-        elapsed = (torch.cat(times) + shifts - self.units.origins[owners]) / self.units.time
-        return self.uncertainty.variances(owners, elapsed).sqrt() * self.units.scale
+        series_index = self.series_index.repeat_interleave(lengths)
+        shifts = self.shifts.repeat_interleave(lengths)
+        elapsed = (torch.cat(times) + shifts - self.units.origins[series_index]) / self.units.time
+        return self.uncertainty.variances(series_index, elapsed).sqrt() * self.units.scale
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -133,8 +134,8 @@ class TorusFit:
         if band is None:
             return self.layout.join(mean, lengths)
         errors = self.errors.at(times).hypot(self.noise * noise)
-        reach = NormalDist().inv_cdf((1 + band) / 2) * errors
-        return Band(*(self.layout.join(mean + side * reach, lengths) for side in (0, -1, 1)))
+        half_width = NormalDist().inv_cdf((1 + band) / 2) * errors
+        return Band(*(self.layout.join(mean + side * half_width, lengths) for side in (0, -1, 1)))
 
     def __repr__(self) -> str:
         torus = self.torus

@@ -29,7 +29,7 @@ class Blocks(NamedTuple):
     times: Tensor
     values: Tensor
     weights: Tensor
-    owners: Tensor
+    recording_index: Tensor
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class Samples:
     times: Tensor
     values: Tensor
     weights: Tensor
-    owners: Tensor
+    recording_index: Tensor
     count: int
 
     def __len__(self) -> int:
@@ -58,31 +58,33 @@ class Samples:
             if index.all():
                 return self
             index = index.nonzero().flatten()
-        columns = (self.times, self.values, self.weights, self.owners)
-        times, values, weights, owners = (column.index_select(0, index) for column in columns)
-        return Samples(times, values, weights, owners, self.count)
+        columns = (self.times, self.values, self.weights, self.recording_index)
+        times, values, weights, recordings = (column.index_select(0, index) for column in columns)
+        return Samples(times, values, weights, recordings, self.count)
 
     @cached_property
     def lengths(self) -> Tensor:
         """The number of samples in each recording."""
-        return self.owners.bincount(minlength=self.count)
+        return self.recording_index.bincount(minlength=self.count)
 
     @cached_property
     def positions(self) -> Tensor:
         """Each sample's place in its recording, from 0."""
-        return torch.arange(len(self)) - (self.lengths.cumsum(0) - self.lengths)[self.owners]
+        first = self.lengths.cumsum(0) - self.lengths
+        return torch.arange(len(self)) - first[self.recording_index]
 
     @cached_property
     def span(self) -> float:
         """The duration of the recording that holds the typical sample."""
-        last = self.lengths.cumsum(0)[self.owners] - 1
-        return float((self.times[last] - self.times[last + 1 - self.lengths[self.owners]]).median())
+        last = self.lengths.cumsum(0)[self.recording_index] - 1
+        first = last + 1 - self.lengths[self.recording_index]
+        return float((self.times[last] - self.times[first]).median())
 
     @cached_property
     def gaps(self) -> Tensor:
         """The positive intervals between consecutive samples of a recording."""
         gaps = self.times.diff()
-        return gaps[(self.owners.diff() == 0) & (gaps > 0)]
+        return gaps[(self.recording_index.diff() == 0) & (gaps > 0)]
 
     @cached_property
     def nyquist(self) -> float:
@@ -97,8 +99,8 @@ class Samples:
         """Each sample's block: a short recording, or a stretch of a long one."""
         typical = int(self.lengths[self.lengths > 0].median())
         length = min(typical, -(-len(self) // BLOCKS))
-        pieces = (self.lengths / length).round().clamp(min=1).long()[self.owners]
-        piece = self.positions * pieces // self.lengths[self.owners]
+        pieces = (self.lengths / length).round().clamp(min=1).long()[self.recording_index]
+        piece = self.positions * pieces // self.lengths[self.recording_index]
         starts = (self.positions == 0) | (piece.diff(prepend=piece[:1]) > 0)
         return starts.cumsum(0) - 1
 
@@ -113,11 +115,12 @@ class Samples:
         times, values, weights = (
             column.unflatten(0, rows.shape) for column in (flat.times, flat.values, flat.weights)
         )
-        return Blocks(times, values, weights * present[..., None], self.owners[rows[:, 0]])
+        return Blocks(times, values, weights * present[..., None], self.recording_index[rows[:, 0]])
 
     def per_recording(self, values: Tensor) -> Tensor:
         """Sums of per-sample values over each recording."""
-        return values.new_zeros(self.count, *values.shape[1:]).index_add_(0, self.owners, values)
+        sums = values.new_zeros(self.count, *values.shape[1:])
+        return sums.index_add_(0, self.recording_index, values)
 
     def thinned(self, most: int) -> "Samples":
         """At most so many samples, picked irregularly so that no frequency is aliased."""
@@ -140,9 +143,9 @@ class Units:
 def standardise(series: list[Recording]) -> tuple[Samples, Units]:
     """Remove the unit and origin of time and of each channel, so that no result depends on them."""
     lengths = torch.tensor([len(recording.times) for recording in series])
-    owners = torch.arange(len(series)).repeat_interleave(lengths)
+    recording_index = torch.arange(len(series)).repeat_interleave(lengths)
     origins = torch.stack([(recording.times[0] + recording.times[-1]) / 2 for recording in series])
-    times = torch.cat([recording.times for recording in series]) - origins[owners]
+    times = torch.cat([recording.times for recording in series]) - origins[recording_index]
     states = torch.cat([recording.states for recording in series])
     weights = torch.cat([recording.errors for recording in series]) ** -2
 
@@ -157,7 +160,7 @@ def standardise(series: list[Recording]) -> tuple[Samples, Units]:
     if torch.allclose(weights, weights[:, :1], atol=0):
         weights = weights[:, :1]
     time = float(times.square().mean().sqrt()) or 1.0
-    samples = Samples(times / time, values, weights, owners, len(series))
+    samples = Samples(times / time, values, weights, recording_index, len(series))
     return samples, Units(origins, time, center, scale.nan_to_num(posinf=0))
 
 

@@ -40,7 +40,7 @@ UNEXPLAINED = 0.3
 # The mean of e^{ik·θ} over the recordings, from which k·θ counts as the same in all of them.
 LOCKED = 0.7
 # Nor are the angles locked if k·ω is this many standard errors from zero.
-SLIP = 3.5
+SLIP_CONFIDENCE = 3.5
 # Any two frequencies are near some ratio such as 5:8. Beyond 1:n and this order, which is 2:3, a
 # relation must hold so closely that chance would give one this rarely, or must forecast better.
 SIMPLE_RATIO = 5
@@ -50,7 +50,7 @@ TONAL = 0.8
 # Two tones in shared channels count as two if they drift this many radians apart in a recording.
 SLOWEST_BEAT = 1.0
 # No torus that the recordings cover has this many times their variance.
-INFLATED = 4.0
+MAX_VARIANCE_RATIO = 4.0
 
 
 @dataclass(frozen=True)
@@ -79,7 +79,7 @@ class Search:
 
     samples: Samples
     frequencies: Tensor | None
-    few: Samples
+    subset: Samples
     band: periodogram.Band
     strongest: float
     partial: bool = False
@@ -87,17 +87,18 @@ class Search:
     @classmethod
     def over(cls, samples: Samples, frequencies: Tensor | None) -> "Search":
         stride = _stride(samples)
-        few = samples[samples.owners % stride == 0]
-        few = replace(few, owners=few.owners // stride, count=-(-samples.count // stride))
-        band, strongest = periodogram.Band.of(few), math.inf
+        subset = samples[samples.recording_index % stride == 0]
+        count = -(-samples.count // stride)
+        subset = replace(subset, recording_index=subset.recording_index // stride, count=count)
+        band, strongest = periodogram.Band.of(subset), math.inf
         if samples.count >= MIN_RECORDINGS:
-            power = band.power(periodogram.prepared(few.values, few), few)
+            power = band.power(periodogram.prepared(subset.values, subset), subset)
             strongest = band.step * int(power.argmax())
-        return cls(samples, frequencies, few, band, strongest)
+        return cls(samples, frequencies, subset, band, strongest)
 
     @cached_property
     def holdout(self) -> Holdout:
-        return Holdout.split(self.few, self.strongest, self.partial)
+        return Holdout.split(self.subset, self.strongest, self.partial)
 
     @cached_property
     def train(self) -> Samples:
@@ -106,10 +107,10 @@ class Search:
     @cached_property
     def constant(self) -> Candidate:
         """The model with no angle, which any torus must beat."""
-        mean = Model.constant(self.few)
+        mean = Model.constant(self.subset)
         for _ in range(2):
             mean = fit_coefficients(mean, self.train[inliers(mean, self.train)]).model
-        return self._judged(mean)
+        return self._scored(mean)
 
     def run(self, dim: int | None) -> Candidate:
         """The best torus of this dimension, or of the dimension that the forecasts support."""
@@ -138,13 +139,14 @@ class Search:
             best = latest if better else best
         return best
 
-    def widened(self, model: Model) -> Model:
+    def for_all_recordings(self, model: Model) -> Model:
         """A model of the search, with phases for all the recordings."""
         stride, count = _stride(self.samples), self.samples.count
         if count == 1:
             return model
         model = replace(model, phases=model.phases.repeat_interleave(stride, 0)[:count])
-        fitted = replace(self.train, owners=self.train.owners * stride, count=count)
+        recording_index = self.train.recording_index * stride
+        fitted = replace(self.train, recording_index=recording_index, count=count)
         return relocate(model, self.samples, fitted)
 
     def finish(self, model: Model) -> tuple[LinearFit, Tensor]:
@@ -156,7 +158,7 @@ class Search:
             model = self._pruned(model, inlying, 4 * STEPS)
             if not self.holdout.short and len(samples) < 2 * len(self.train):
                 break
-            model = model.with_modes(modes.proposals(model, inlying, wary=True))
+            model = model.with_modes(modes.proposals(model, inlying, coloured_noise=True))
             if len(model.wavevectors) <= size:
                 break
             size = len(model.wavevectors)
@@ -190,7 +192,7 @@ class Search:
             not self.holdout.short or bool(candidate.model.noise.median() < UNEXPLAINED)
         )
 
-    def _judged(self, model: Model) -> Candidate:
+    def _scored(self, model: Model) -> Candidate:
         return Candidate(model, self.holdout.forecast(model))
 
     def _best(self, candidates: Iterator[Candidate]) -> Candidate:
@@ -217,7 +219,7 @@ class Search:
             model = self._pruned(model, train, STEPS)
             if self.samples.count > 1:
                 model = relocate(model, self.train, self.train)
-            latest, stale = self._judged(model), stale + 1
+            latest, stale = self._scored(model), stale + 1
             if best is None:
                 best, stale = latest, 0
             else:
@@ -254,7 +256,8 @@ class Search:
             return False
         train = self.train[inliers(free.model, self.train)]
         fit = self._refine(free.model, train, STEPS)
-        slack = SLIP * float((relation * Uncertainty(fit, False).frequency_errors).norm())
+        frequency_errors = Uncertainty(fit, False).frequency_errors
+        slack = SLIP_CONFIDENCE * float((relation * frequency_errors).norm())
         omega, orders = fit.model.frequencies, relation[relation != 0].abs()
         gain, error = locked.forecast.gain_over(free.forecast, self.holdout.blocks)
         if (relation.double() @ omega).abs() > slack:
@@ -276,7 +279,7 @@ class Search:
         turn = SLOWEST_BEAT if self.partial else math.pi
         close = lattice.relations(model, turn / self.train.span).abs().sum(1) <= 2
         # Such tones can also be huge, and cancel at the few phases that the recordings visit.
-        inflated = model.power.sum() > INFLATED * self.train.values.var(0).sum()
+        inflated = model.power.sum() > MAX_VARIANCE_RATIO * self.train.values.var(0).sum()
         return bool(close.any()) and (bool(inflated) or not model.embeds)
 
 

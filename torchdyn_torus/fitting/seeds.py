@@ -49,7 +49,7 @@ def tones(constant: Model, train: Samples, band: periodogram.Band) -> list[list[
         if not (peaks := band.peaks(signal, train, 1)):
             break
         model = model.with_angle(peaks[0], periodogram.phases_at(peaks[0], signal, train))
-        signal = periodogram.without(peaks[0], signal, train)
+        signal = periodogram.without_tone(peaks[0], signal, train)
         # With one angle, `spectral` gives the same start.
         found.append([fit_coefficients(model, train).model] if model.dim > 1 else [])
     return found
@@ -64,7 +64,7 @@ def geometric(
     against too few modes can tear a spiky cycle open, while poor phases must be refined before
     modes take up their errors.
     """
-    whole = features.crowded(features.complete(unthinned))
+    whole = features.without_strays(features.complete(unthinned))
     angles, whole = koopman.angles(whole), whole.thinned(RANKING_SAMPLES)
     model, found = constant, []
     for axis in range(MAX_DIM if given is None else len(given)):
@@ -79,12 +79,12 @@ def geometric(
         misfits = [fit_coefficients(base.with_angle(*o), whole).squares.sum() for o in options]
         model = model.with_angle(*options[int(torch.stack(misfits).argmin())])
         bare = fit_coefficients(model, whole).model
-        shaped, kept = _shaped(bare, whole)
+        shaped, kept = _with_supported_modes(bare, whole)
         found.append([relocate(bare, train, whole), relocate(shaped, train, kept)])
     return found
 
 
-def _shaped(model: Model, samples: Samples) -> tuple[Model, Samples]:
+def _with_supported_modes(model: Model, samples: Samples) -> tuple[Model, Samples]:
     for _ in range(modes.ROUNDS):
         size = len(model.wavevectors)
         model = modes.pruned(with_noise(fit_coefficients(model, samples)))

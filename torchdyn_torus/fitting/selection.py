@@ -31,17 +31,17 @@ MAX_GROWTH = {"short": 2.5, "long": 1.8}
 # this many times what that explains.
 MAX_OVER_EXPECTED = 1.2
 # The widest stretch of an angle, in radians, that no recording may have passed through.
-MAX_UNSEEN = 1.5
+MAX_PHASE_GAP = 1.5
 # The rival forecasts from Gaussian features of these widths, and with these ridge penalties.
-RIVAL_WIDTHS = (1.0, 3.0)
-RIVAL_RIDGES = (1e-4, 1e-2)
-RIVAL_PAIRS = 2000
+BASELINE_WIDTHS = (1.0, 3.0)
+BASELINE_RIDGES = (1e-4, 1e-2)
+BASELINE_PAIRS = 2000
 # It forecasts these shares of half a cycle ahead, or of half a recording if that is less.
-RIVAL_LAGS = (1.0, 0.3)
+BASELINE_LAGS = (1.0, 0.3)
 # Motion off the torus counts once the rival's mean square error is under this share of the
 # torus's. The data is on no torus when that motion is larger than this, by kind of recording.
 # A long one has shown that it keeps phase, so its amplitude may wander further.
-RIVAL_SHARE = 0.6
+BASELINE_SHARE = 0.6
 MAX_DEPARTURE = {"short": 0.04, "long": 0.2}
 # Half a recording leaves a torus free enough to pass for chaos, so its mean square error may be at
 # most this many times that of independent noise, plus so many standard errors. Errors under the
@@ -80,18 +80,18 @@ def select(search: Search, candidate: Candidate, dim: int | None) -> Selection:
     """The candidate with its evidence, or a `NoTorusError` that gives the reason against it."""
     model, forecast, short = candidate.model, candidate.forecast, search.holdout.short
     embedded = model.embeds
-    error = model.size(forecast.mean_squares(forecast.ordinary))
+    error = model.size(forecast.mean_squares(forecast.inlying))
     evidence = Evidence(error, _departure(search, model) if embedded else 0.0)
-    reason = _objection(search, candidate, evidence)
+    reason = _rejection_reason(search, candidate, evidence)
     if reason is None and search.partial:
-        reason = _objection_in_part(search, candidate)
+        reason = _rejection_reason_if_partial(search, candidate)
     elif reason is None and short and not embedded:
         reason = "the best torus crosses itself, as it does when fitted to chaos or decay."
-    if reason is None and dim and (shown := _angles_that_show(search, model)) < dim:
+    if reason is None and dim and (shown := _significant_angles(search, model)) < dim:
         reason = f"only {shown} of the {dim} frequencies show. Leave dim out."
     if reason is None:
         return Selection(search, model, evidence)
-    if not short and _trend_share(model, search.few) > TREND:
+    if not short and _trend_share(model, search.subset) > TREND:
         reason = (
             "they have a trend, or a motion too slow to complete a cycle in them. Subtract the "
             "trend, or record for longer than the longest period."
@@ -109,24 +109,24 @@ def select(search: Search, candidate: Candidate, dim: int | None) -> Selection:
     raise NoTorusError(f"No torus describes these recordings: {reason}")
 
 
-def _objection(search: Search, candidate: Candidate, evidence: Evidence) -> str | None:
+def _rejection_reason(search: Search, candidate: Candidate, evidence: Evidence) -> str | None:
     model, error, kind = candidate.model, evidence.error, search.holdout.kind
     if not model.dim or not search.beats(candidate, search.constant):
         return (
             "no oscillation forecasts the held-out data clearly better than its mean does. The "
             "data may be noise or chaos, hold too few cycles, or drift in frequency."
         )
-    if search.frequencies is None and _unseen(model, search.train) > MAX_UNSEEN:
+    if search.frequencies is None and _widest_phase_gap(model, search.train) > MAX_PHASE_GAP:
         return (
             "the slowest motion is never seen to complete a cycle. Remove any trend, or record "
             "for longer than the longest period."
         )
-    if not _stands_out(search, model, search.constant.model):
+    if not _is_significant(search, model, search.constant.model):
         return (
             "the best oscillation is no stronger than noise or a random drift would give in so "
             "few samples. Record for longer."
         )
-    outlying = 1 - float(candidate.forecast.ordinary.double().mean())
+    outlying = 1 - float(candidate.forecast.inlying.double().mean())
     if outlying > MAX_OUTLYING:
         return (
             f"{outlying:.0%} of the held-out samples lie far from the best torus. The recordings "
@@ -138,7 +138,7 @@ def _objection(search: Search, candidate: Candidate, evidence: Evidence) -> str 
             "of their spread. That happens with transients, chaos, decay and families of orbits. "
             "If the recordings settle on an oscillation, pass their settled parts."
         )
-    unequal = model.size(_size_variance(model, search.train[inliers(model, search.train)]))
+    unequal = model.size(_amplitude_variance(model, search.train[inliers(model, search.train)]))
     if unequal > MAX_DEPARTURE["long"]:
         return (
             f"the recordings differ in amplitude by {unequal:.2g} of their spread, as they do on "
@@ -153,7 +153,7 @@ def _objection(search: Search, candidate: Candidate, evidence: Evidence) -> str 
             f"data only to {error:.2g}. Its frequency or amplitude does not stay constant."
         )
     explained = float(model.power.sum())
-    if _smooth_variance(errors, search.holdout.targets) > explained:
+    if _correlated_variance(errors, search.holdout.targets) > explained:
         return (
             "the best torus explains less of the held-out motion than it leaves. Remove any trend "
             "or slow drift; otherwise the data is probably chaotic."
@@ -169,10 +169,10 @@ def _expected_size(search: Search, model: Model) -> float:
 
 
 def _typical_size(model: Model, errors: Tensor) -> float:
-    return model.size(_typical(errors).expand(errors.shape[1]))
+    return model.size(_trimmed_mse(errors).expand(errors.shape[1]))
 
 
-def _objection_in_part(search: Search, candidate: Candidate) -> str | None:
+def _rejection_reason_if_partial(search: Search, candidate: Candidate) -> str | None:
     """What speaks against a torus that cannot be checked against single states."""
     model, forecast, targets = candidate.model, candidate.forecast, search.holdout.targets
     if search.frequencies is None and search.is_family(model):
@@ -180,11 +180,11 @@ def _objection_in_part(search: Search, candidate: Candidate) -> str | None:
             "two of the best frequencies are too close for recordings this short to tell them "
             "from one oscillation that decays, or that differs in size between recordings."
         )
-    counted = forecast.ordinary[:, None] & (targets.weights > 0).expand_as(targets.values)
+    counted = forecast.inlying[:, None] & (targets.weights > 0).expand_as(targets.values)
     expected = search.holdout.expected_squares(model) * whiteness(model, search.train)
     excess = (forecast.errors**2 / expected).where(counted, torch.nan).nanmean(0)
     limits = MAX_EXCESS + EXCESS_CONFIDENCE * (2 / counted.sum(0)).sqrt()
-    failed = (excess > limits) & (forecast.mean_squares(forecast.ordinary) > NEGLIGIBLE**2)
+    failed = (excess > limits) & (forecast.mean_squares(forecast.inlying) > NEGLIGIBLE**2)
     if failed.any():
         return (
             "forecasts of half a recording from its other half miss by "
@@ -202,14 +202,14 @@ def whiteness(model: Model, samples: Samples) -> Tensor:
     samples = samples[inliers(model, samples)]
     seen = (samples.weights > 0).expand_as(samples.values)
     residuals = model.residuals(samples) * samples.weights.sqrt()
-    paired = (samples.owners.diff() == 0)[:, None] & seen[1:] & seen[:-1]
+    paired = (samples.recording_index.diff() == 0)[:, None] & seen[1:] & seen[:-1]
     jumps = (residuals.diff(dim=0).square() * paired).sum(0) / (2 * paired.sum(0))
     variance = residuals.square().sum(0) / seen.sum(0)
-    white = jumps.minimum(variance - _size_variance(model, samples))
+    white = jumps.minimum(variance - _amplitude_variance(model, samples))
     return (white / variance).nan_to_num(1).clamp(max=1)
 
 
-def _size_variance(model: Model, samples: Samples) -> Tensor:
+def _amplitude_variance(model: Model, samples: Samples) -> Tensor:
     """Each channel's residual variance that is due to recordings of different amplitude."""
     roots, count = samples.weights.sqrt(), (samples.weights > 0).sum(0)
     residuals = model.residuals(samples) * roots
@@ -223,7 +223,7 @@ def _size_variance(model: Model, samples: Samples) -> Tensor:
 def transient(model: Model, samples: Samples) -> float:
     """How much further from the torus the recordings typically start than they end."""
     squares = model.residuals(samples).square().mean(1)
-    third = 3 * samples.positions // samples.lengths[samples.owners]
+    third = 3 * samples.positions // samples.lengths[samples.recording_index]
     early, late = (
         samples.per_recording(squares * part) / samples.per_recording(part.double())
         for part in (third == 0, third == 2)
@@ -243,38 +243,39 @@ def _trend_share(model: Model, samples: Samples) -> float:
     return float(shares.nan_to_num(0).max())
 
 
-def _angles_that_show(search: Search, model: Model) -> int:
+def _significant_angles(search: Search, model: Model) -> int:
     """How many of the angles stand out of the noise that the others leave."""
     if model.dim == 1 or search.frequencies is not None:
         return model.dim
     others = (model.keeping((axis == 0).nonzero().flatten()) for axis in model.wavevectors.T)
-    return sum(_stands_out(search, model, rival) for rival in others)
+    return sum(_is_significant(search, model, null) for null in others)
 
 
-def _stands_out(search: Search, model: Model, rival: Model) -> bool:
+def _is_significant(search: Search, model: Model, null: Model) -> bool:
     """A likelihood-ratio test against a rival with fewer angles.
 
     The noise may be white, or have a memory of one sample.
     """
     train = search.train[inliers(model, search.train)]
-    following = train.owners.diff() == 0
+    following = train.recording_index.diff() == 0
 
     def innovations(option: Model) -> Tensor:
         residuals = option.residuals(train) * train.weights.sqrt()
         before, after = residuals[:-1][following], residuals[1:][following]
-        memory = ((before * after).sum(0) / before.square().sum(0)).nan_to_num(0).clamp(min=0)
-        return (after - memory * before).square().mean(0) + NOISE_FLOOR**2
+        slope = (before * after).sum(0) / before.square().sum(0)
+        autocorrelation = slope.nan_to_num(0).clamp(min=0)
+        return (after - autocorrelation * before).square().mean(0) + NOISE_FLOOR**2
 
-    ratios = innovations(rival) / innovations(model)
+    ratios = innovations(null) / innovations(model)
     evidence = float(following.sum() * ratios.log().sum()) / 2
     # Each free number gains about a half by chance, and each frequency is the best of many.
-    angles = model.dim - int(rival.wavevectors.any(0).sum())
-    free = model.coefficients.numel() - rival.coefficients[1:].numel()
+    angles = model.dim - int(null.wavevectors.any(0).sum())
+    free = model.coefficients.numel() - null.coefficients[1:].numel()
     free += angles * (int((train.lengths > 0).sum()) - 1)
     return evidence > free / 2 + angles * math.log(search.band.size) - math.log(NOISE_LEVEL)
 
 
-def _unseen(model: Model, samples: Samples) -> float:
+def _widest_phase_gap(model: Model, samples: Samples) -> float:
     """The widest stretch of any angle that no recording passes through."""
     theta = model.angles(samples)
     ends = samples.lengths.cumsum(0)[samples.lengths > 0]
@@ -285,9 +286,9 @@ def _unseen(model: Model, samples: Samples) -> float:
     return float((starts - reached).max())
 
 
-def _smooth_variance(errors: Tensor, samples: Samples) -> float:
+def _correlated_variance(errors: Tensor, samples: Samples) -> float:
     """The variance that consecutive errors share, which leaves out white noise and spikes."""
-    following = samples.owners.diff() == 0
+    following = samples.recording_index.diff() == 0
     sums, differences = (errors[1:] + errors[:-1])[following], errors.diff(dim=0)[following]
     if not len(sums):
         return 0.0
@@ -303,11 +304,11 @@ def _departure(search: Search, model: Model) -> float:
         return 0.0
     spacing = float(train.gaps.median())
     horizon = min(held.span / 2, math.pi / float(model.frequencies.abs().min()))
-    steps = {max(1, round(share * horizon / spacing)) for share in RIVAL_LAGS}
-    return max(_race(model, train, held, spacing * count) for count in steps)
+    steps = {max(1, round(share * horizon / spacing)) for share in BASELINE_LAGS}
+    return max(_baseline_advantage(model, train, held, spacing * count) for count in steps)
 
 
-def _race(model: Model, train: Samples, held: Samples, lag: float) -> float:
+def _baseline_advantage(model: Model, train: Samples, held: Samples, lag: float) -> float:
     """By how much kernel regression forecasts better than the torus, or 0 if not clearly."""
     (x, y, guess), (held_x, held_y, held_guess) = (
         _forecasts(model, part, lag) for part in (train, held)
@@ -316,32 +317,33 @@ def _race(model: Model, train: Samples, held: Samples, lag: float) -> float:
         return 0.0
     # The rival may forecast afresh, or correct the torus.
     targets = torch.cat([y, y - guess], 1)
-    ours = theirs = float(_typical(held_y - held_guess))
-    for width in RIVAL_WIDTHS:
-        lift = features.Features.over(x, width)
+    torus_mse = baseline_mse = float(_trimmed_mse(held_y - held_guess))
+    for width in BASELINE_WIDTHS:
+        lift = features.GaussianFeatures.over(x, width)
         weights, inputs = lift(x).T @ targets / len(x), lift(held_x)
         variances = lift.mixing.square().sum(0).reciprocal()[:, None]
-        for ridge in RIVAL_RIDGES:
+        for ridge in BASELINE_RIDGES:
             fresh, correction = (inputs @ (weights / (1 + ridge**2 / variances))).chunk(2, 1)
             errors = (held_y - fresh, held_y - held_guess - correction)
-            theirs = min(theirs, *(float(_typical(error)) for error in errors))
-    return math.sqrt(ours - theirs) if theirs < RIVAL_SHARE * ours else 0.0
+            baseline_mse = min(baseline_mse, *(float(_trimmed_mse(error)) for error in errors))
+    return math.sqrt(torus_mse - baseline_mse) if baseline_mse < BASELINE_SHARE * torus_mse else 0.0
 
 
 def _forecasts(model: Model, whole: Samples, lag: float) -> tuple[Tensor, Tensor, Tensor]:
     """States, the states a lag later, and the torus's forecast of those."""
     starts, later = features.lagged(whole, lag)
-    stride = max(1, -(-len(starts) // RIVAL_PAIRS))
+    stride = max(1, -(-len(starts) // BASELINE_PAIRS))
     starts, later = starts[torch.arange(0, len(starts), stride)], later[::stride]
     if not len(starts):
         return later, later, later
     count = len(starts)
-    starts = replace(starts, times=0 * starts.times, owners=torch.arange(count), count=count)
+    one_each = torch.arange(count)
+    starts = replace(starts, times=0 * starts.times, recording_index=one_each, count=count)
     model = locate(replace(model, phases=later.new_zeros(count, model.dim)), starts)
     return starts.values, later, model.at(model.phases + lag * model.frequencies)
 
 
-def _typical(errors: Tensor) -> Tensor:
+def _trimmed_mse(errors: Tensor) -> Tensor:
     """The mean square error without its worst quarter, which outliers may account for."""
     squares = errors.square().mean(1).sort().values
     return squares[: len(squares) - len(squares) // 4].mean()

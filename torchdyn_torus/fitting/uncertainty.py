@@ -34,7 +34,7 @@ class Uncertainty:
         """
         return (self._covariance.diagonal()[: self.fit.model.dim] * self._inflation).sqrt()
 
-    def variances(self, owners: Tensor, times: Tensor) -> Tensor:
+    def variances(self, recording_index: Tensor, times: Tensor) -> Tensor:
         """The mean square error of the fitted curve in these recordings at these times."""
         model, inflation = self.fit.model, self._inflation
         growth = torch.cat([inflation, inflation.mean().expand(len(self._covariance) - model.dim)])
@@ -43,11 +43,11 @@ class Uncertainty:
         parts = []
         width = max(len(model.coefficients), len(covariance), len(self._coupling[1]))
         for rows in torch.arange(len(times)).split(max(1, CHUNK // width // len(model.noise))):
-            whose, when = owners[rows], times[rows]
-            theta = model.phases[whose] + when[:, None] * model.frequencies
-            effects = self._effects(theta, model.basis(theta), whose, when, directions)
+            recordings, when = recording_index[rows], times[rows]
+            theta = model.phases[recordings] + when[:, None] * model.frequencies
+            effects = self._effects(theta, model.basis(theta), recordings, when, directions)
             drift = (effects @ covariance * effects).sum(-1)
-            parts.append(drift + inflation.mean() * self._at_known_frequencies(theta, whose))
+            parts.append(drift + inflation.mean() * self._at_known_frequencies(theta, recordings))
         # Once the phase is lost, the error is that between two unrelated points of the torus.
         return (torch.cat(parts) + self._omitted).minimum(2 * model.power + model.noise**2)
 
@@ -72,10 +72,15 @@ class Uncertainty:
         return solved.transpose(0, 1) * model.noise[:, None]
 
     def _effects(
-        self, theta: Tensor, basis: Tensor, owners: Tensor, times: Tensor, directions: Tensor
+        self,
+        theta: Tensor,
+        basis: Tensor,
+        recording_index: Tensor,
+        times: Tensor,
+        directions: Tensor,
     ) -> Tensor:
         """∂x along directions of ω and the warp, with the phases and the coefficients following."""
-        model, follow = self.fit.model, self._eliminated[0][owners] @ directions
+        model, follow = self.fit.model, self._eliminated[0][recording_index] @ directions
         changes = torch.cat([-follow, directions.expand(len(follow), -1, -1)], 1)
         moved = model.sensitivities(theta, times, basis).flatten(1, -2) @ changes
         absorbed = torch.tensordot(basis, self._absorbed @ directions, 1)
@@ -101,14 +106,14 @@ class Uncertainty:
         directions = torch.linalg.pinv(self._eliminated[1], hermitian=True)[:, : model.dim]
         sums, width = [], len(model.noise) * len(directions)
         for part, theta, basis in basis_slices(model, self.fit.samples, width):
-            influence = self._effects(theta, basis, part.owners, part.times, directions)
+            influence = self._effects(theta, basis, part.recording_index, part.times, directions)
             weighted = influence * (part.weights / model.noise**2)[..., None]
             residuals = (part.values - basis @ model.coefficients)[..., None]
             sums.append(torch.stack([weighted * residuals, weighted * influence]).sum((2, 3)))
-        pulls, shares = torch.cat(sums, 1)
+        scores, shares = torch.cat(sums, 1)
         # Blocks far from the middle of a recording weigh most, so fewer of them really count.
         freedom = (shares.sum(0) ** 2 / shares.square().sum(0) - 1).clamp(min=1)
-        inflation = pulls.square().sum(0) * (1 + 1 / freedom) / shares.sum(0)
+        inflation = scores.square().sum(0) * (1 + 1 / freedom) / shares.sum(0)
         limit = torch.as_tensor(stats.chi2.isf(CORRELATION_LEVEL, freedom.numpy())) / freedom
         return inflation.where(inflation > limit, 1)
 
@@ -125,13 +130,13 @@ class Uncertainty:
         left, right = left.unflatten(0, (-1, model.dim)), right.unflatten(1, (len(model.noise), -1))
         return left, sizes, right, roots
 
-    def _at_known_frequencies(self, theta: Tensor, owners: Tensor) -> Tensor:
+    def _at_known_frequencies(self, theta: Tensor, recording_index: Tensor) -> Tensor:
         """The variance that the errors of the phases and the modes give, (points, state)."""
         model, (left, sizes, right, roots) = self.fit.model, self._coupling
         basis = model.basis(theta).T.expand(len(model.noise), -1, -1)
         by_modes = whiten(self.fit.factor, basis)
-        by_phases = model.tangents(theta) / model.noise[:, None] @ roots[owners].mT
-        direct = by_phases @ left[owners]
+        by_phases = model.tangents(theta) / model.noise[:, None] @ roots[recording_index].mT
+        direct = by_phases @ left[recording_index]
         shared = direct - sizes * einsum(right, by_modes, "j c b, c b p -> p c j")
         stiffness = 1 - sizes**2
         variances = (shared**2 / stiffness).where(stiffness > GAUGE, 0).sum(-1)

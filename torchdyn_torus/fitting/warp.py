@@ -12,9 +12,9 @@ from ..geometry import fourier
 HARMONICS = 6
 MIXED_ORDER = {1: 0, 2: 3, 3: 2}
 # At first each angle turns at this power of the state's speed. At 1 it would measure arc length.
-EVENNESS = 0.7
+SPEED_EXPONENT = 0.7
 # Beyond that, a mode of order n is expected to have this many radians over n.
-BEND = 0.3
+PRIOR_AMPLITUDE = 0.3
 # Points over which a mean on the torus is taken.
 PROBES = 1024
 
@@ -43,12 +43,12 @@ class Warp:
         orders = wavevectors.abs().sum(1, keepdim=True).double()
 
         theta = fourier.scatter(PROBES, dim)
-        speeds = tangents(theta).norm(dim=1) ** EVENNESS
+        speeds = tangents(theta).norm(dim=1) ** SPEED_EXPONENT
         rates = 2 * fourier.basis(theta, wavevectors).T @ (speeds / speeds.sum(0))
         # Each angle integrates its own harmonics of its rate, tapered so that they do not ring.
         gains = (wavevectors == orders) * (-2 * (orders / HARMONICS) ** 2).exp() / orders
         cosine, sine = (fourier.pairs(rates) * gains[:, None]).unbind(1)
-        variances = (cosine**2 + sine**2) / 2 + (BEND / orders) ** 2
+        variances = (cosine**2 + sine**2) / 2 + (PRIOR_AMPLITUDE / orders) ** 2
         coefficients = torch.stack([-sine, cosine], 1).flatten(0, 1)
         return cls(wavevectors, coefficients, 1 / variances.repeat_interleave(2, 0))
 

@@ -15,9 +15,9 @@ from .steps import generator, shifted
 # Modes past this share of Nyquist's are kept empty, so that products do not alias onto the rest.
 KEPT = 0.8
 # No direction is stretched more than if the torus were this thick along it.
-FLATTEST = 0.3
+MIN_THICKNESS = 0.3
 # A channel's motion is in doubt when the field differs from it by this share.
-DOUBT = 0.3
+MAX_CHANNEL_RESIDUAL = 0.3
 # A grid has at most this many points, and this many entries in its Jacobians.
 MAX_POINTS = 150_000
 MAX_ENTRIES = 10_000_000
@@ -52,7 +52,7 @@ class Collocation:
         # The basic modes' own planes are rounded even where many channels repeat one of them.
         widest, basic = variances[-1].repeat(len(unit)), 2 * torus.dim
         widest[-basic:].clamp_(max=basic)
-        lengths = variances.maximum(FLATTEST**2 * widest).sqrt()
+        lengths = variances.maximum(MIN_THICKNESS**2 * widest).sqrt()
         axes = (directions * lengths) @ directions.T * unit
         return cls(field, axes, torus.frequencies, states @ axes.inverse())
 
@@ -85,9 +85,9 @@ class Collocation:
     def defect(self) -> Tensor:
         """R = f(K) − DK ω, or by how much a solver's step through each phase misses, over h."""
         if (stepping := self.field.stepping) is None:
-            return self._on_grid(self.field(self._unfolded(self.states))) - self.velocities
+            return self._on_grid(self.field(self._for_field(self.states))) - self.velocities
         before, after = (self._shifted(side * stepping.size / 2) for side in (-1, 1))
-        reached = self._on_grid(self.field.advance(self._unfolded(before), stepping))
+        reached = self._on_grid(self.field.advance(self._for_field(before), stepping))
         return (reached - after) / stepping.size
 
     @cached_property
@@ -101,9 +101,9 @@ class Collocation:
         stepping = self.field.stepping
         # Fourth-order steps differ from the flow by less than the exponents' stated error.
         if stepping is None or (stepping.solver == "rk4" and self.field.field.forcing is None):
-            return self._folded(self.field.jacobian(self._unfolded(self.states)))
-        before = self._unfolded(self._shifted(-stepping.size / 2))
-        steps = self._folded(self.field.jacobian(before, stepping))
+            return self._jacobians_on_grid(self.field.jacobian(self._for_field(self.states)))
+        before = self._for_field(self._shifted(-stepping.size / 2))
+        steps = self._jacobians_on_grid(self.field.jacobian(before, stepping))
         return generator(steps, self.frequencies, stepping.size)
 
     @cached_property
@@ -151,22 +151,22 @@ class Collocation:
     def _shifted(self, time: float) -> Tensor:
         return shifted(self.states, self.frequencies, time)
 
-    def _unfolded(self, states: Tensor) -> Tensor:
+    def _for_field(self, states: Tensor) -> Tensor:
         return states.flatten(0, -2) @ self.axes
 
     def _on_grid(self, vectors: Tensor) -> Tensor:
         return (vectors @ self.axes.inverse()).reshape_as(self.states)
 
-    def _folded(self, matrices: Tensor) -> Tensor:
+    def _jacobians_on_grid(self, matrices: Tensor) -> Tensor:
         return (self.axes.inverse().T @ (matrices @ self.axes.T)).unflatten(0, self.sizes)
 
 
 def _units(field: Precise, torus: Torus, states: Tensor) -> Tensor:
     """Each channel's spread, except where that is mostly the torus's error and so says nothing."""
     velocities = spectral.along(states, torus.frequencies).flatten(0, -2)
-    misses, scale = field(states.flatten(0, -2)) - velocities, torus.scale
-    doubtful = misses.norm(dim=0) > DOUBT * velocities.norm(dim=0)
-    return scale.where(~doubtful, scale.clamp(min=torus.spread.square().mean().sqrt()))
+    residuals, scale = field(states.flatten(0, -2)) - velocities, torus.scale
+    unreliable = residuals.norm(dim=0) > MAX_CHANNEL_RESIDUAL * velocities.norm(dim=0)
+    return scale.where(~unreliable, scale.clamp(min=torus.spread.square().mean().sqrt()))
 
 
 def size_of(vectors: Tensor) -> float:

@@ -15,12 +15,12 @@ from .flowlines import Lines, product, propagators
 
 # h‖B‖ in a Magnus step, and the steps in a leg. The columns are made orthogonal after each leg,
 # before the strongest direction can swamp the weakest.
-REACH = 0.2
-LEG = 32
+MAX_STEP_NORM = 0.2
+SEGMENT = 32
 # Returns to the section that are averaged at first. They are doubled until the average
 # settles, within a limit on the legs.
 FIRST_RETURNS = 256
-MAX_LEGS = 20_000
+MAX_SEGMENTS = 20_000
 # Returns whose matrices are interpolated at a time.
 BATCH = 32
 
@@ -32,28 +32,28 @@ def exponents(grid: Collocation, tolerance: float) -> tuple[Tensor, float]:
     if grid.width == 1:
         return torch.tensor([total], dtype=torch.float64), 0.0
 
-    lines = Lines.under(grid.normal_flow, grid.frequencies, REACH, LEG)
+    lines = Lines.under(grid.normal_flow, grid.frequencies, MAX_STEP_NORM, SEGMENT)
     step, matrices = lines.period / lines.steps, lines.follow(grid.normal_flow)
-    fine = _legs(propagators(matrices, step), LEG)
-    coarse = _legs(propagators(matrices[::2], 2 * step), LEG // 2)
+    fine = _segments(propagators(matrices, step), SEGMENT)
+    coarse = _segments(propagators(matrices[::2], 2 * step), SEGMENT // 2)
     # Richardson's extrapolation. What it corrects is far more than what it leaves.
     correction = (fine - coarse) / 15
     relative = torch.linalg.solve_ex(fine, correction)[0].abs().sum(-1).amax(-1)
-    stepping = float(relative.mean()) / (LEG * step)
-    legs = lines.follow(grid.projectors, 2 * LEG)[1:] @ (fine + correction)
+    step_error = float(relative.mean()) / (SEGMENT * step)
+    segments = lines.follow(grid.projectors, 2 * SEGMENT)[1:] @ (fine + correction)
 
-    returns = BATCH * max(1, min(FIRST_RETURNS, MAX_LEGS // len(legs)) // BATCH)
-    orbit, growth = _growth(legs, lines, grid.width), np.zeros((0, grid.width))
+    returns = BATCH * max(1, min(FIRST_RETURNS, MAX_SEGMENTS // len(segments)) // BATCH)
+    orbit, growth = _growth(segments, lines, grid.width), np.zeros((0, grid.width))
     while True:
         growth = np.vstack([growth, *islice(orbit, (returns - len(growth)) // BATCH)])
         # The first quarter only lets the columns line up.
-        values = _average(growth[returns // 4 :])
-        change = np.abs(values - _average(growth[returns // 4 : returns * 5 // 8])).max()
-        if change < tolerance or 2 * returns * len(legs) > MAX_LEGS:
+        values = _birkhoff_average(growth[returns // 4 :])
+        change = np.abs(values - _birkhoff_average(growth[returns // 4 : returns * 5 // 8])).max()
+        if change < tolerance or 2 * returns * len(segments) > MAX_SEGMENTS:
             break
         returns *= 2
     # Their sum is known from the trace, which checks the interpolation on the section too.
-    error = stepping + 2 * change + abs(values.sum() - total)
+    error = step_error + 2 * change + abs(values.sum() - total)
     return torch.from_numpy(values).sort(descending=True).values, float(error)
 
 
@@ -62,22 +62,22 @@ def top_exponent(grid: Collocation, sign: int) -> float:
     if grid.width == 1:
         return sign * float(exponents(grid, math.inf)[0])
     # A is far smoother than B, which a grid that only holds the torus may not resolve.
-    lines = Lines.under(grid.jacobians, sign * grid.frequencies, reach=1.0)
+    lines = Lines.under(grid.jacobians, sign * grid.frequencies, max_step_norm=1.0)
     flows = propagators(lines.follow(sign * grid.jacobians), lines.period / lines.steps)
-    whole = lines.follow(grid.projectors, 2 * lines.steps)[1:] @ product(flows)
-    growth = np.vstack(list(islice(_growth(whole, lines, 1), FIRST_RETURNS // BATCH)))
-    return float(_average(growth[FIRST_RETURNS // 4 :])[0])
+    monodromy = lines.follow(grid.projectors, 2 * lines.steps)[1:] @ product(flows)
+    growth = np.vstack(list(islice(_growth(monodromy, lines, 1), FIRST_RETURNS // BATCH)))
+    return float(_birkhoff_average(growth[FIRST_RETURNS // 4 :])[0])
 
 
-def _legs(flows: Tensor, length: int) -> Tensor:
+def _segments(flows: Tensor, length: int) -> Tensor:
     """The products of so many consecutive flows."""
     return product(flows.unflatten(0, (-1, length)).transpose(0, 1))
 
 
-def _growth(legs: Tensor, lines: Lines, width: int) -> Iterator[np.ndarray]:
+def _growth(segments: Tensor, lines: Lines, width: int) -> Iterator[np.ndarray]:
     """The growth rate of so many orthogonal columns in each return of one orbit, in batches."""
-    dim, size = len(lines.section), legs.shape[-1]
-    waves = spectral.spectrum(legs.movedim(0, -3), dim) if dim else legs.to(torch.complex128)
+    dim, size = len(lines.section), segments.shape[-1]
+    waves = spectral.spectrum(segments.movedim(0, -3), dim) if dim else segments.cdouble()
     waves, shifts = waves.reshape(len(lines.rates), -1), lines.period * lines.rates
     parts = torch.cat([waves.real, -waves.imag])
     columns = np.random.default_rng(0).standard_normal((size, width))
@@ -91,7 +91,7 @@ def _growth(legs: Tensor, lines: Lines, width: int) -> Iterator[np.ndarray]:
         yield np.log(np.abs(diagonals) + 1e-300).reshape(BATCH, -1, width).sum(1) / lines.period
 
 
-def _average(growth: np.ndarray) -> np.ndarray:
+def _birkhoff_average(growth: np.ndarray) -> np.ndarray:
     """The weighted Birkhoff average, which converges faster than any power on a torus."""
     places = (np.arange(len(growth)) + 0.5) / len(growth)
     weights = np.exp(-1 / (places * (1 - places)))

@@ -18,7 +18,7 @@ from ..geometry import spectral
 DENSE = 600
 KRYLOV = 150
 # The angle by which the mode in the grid's corner turns in a step. Hardly anything is that fast.
-TURN = 4.0
+MAX_TURN = 4.0
 # Keeps the equation solvable where a normal direction is neutral.
 SHIFT = 1e-9
 # The most numbers in the matrices along all the lines: 400 MB.
@@ -45,7 +45,7 @@ class Lines:
 
     @classmethod
     def under(
-        cls, matrices: Tensor, frequencies: Tensor, reach: float, multiple: int = 1
+        cls, matrices: Tensor, frequencies: Tensor, max_step_norm: float, multiple: int = 1
     ) -> "Lines":
         """Lines whose steps h keep h‖B‖ under `reach` and resolve the grid's modes."""
         sizes = tuple(matrices.shape[: len(frequencies)])
@@ -54,7 +54,7 @@ class Lines:
         some = matrices.flatten(0, -3)
         size = float(torch.linalg.matrix_norm(some[:: len(some) // 61 | 1], 2).max())
         fastest = float(frequencies.abs() @ torch.tensor(sizes).double()) / 2
-        steps = period * max(size / reach, fastest / TURN)
+        steps = period * max(size / max_step_norm, fastest / MAX_TURN)
         affordable = MAX_NUMBERS * sizes[axis] / (2 * matrices.numel())
         steps = max(sizes[axis], min(steps, affordable))
         return cls(sizes, axis, frequencies, multiple * math.ceil(steps / multiple))
@@ -135,11 +135,11 @@ class Solver:
     def __init__(self, matrices: Tensor, frequencies: Tensor) -> None:
         # Run time the way in which B contracts on average, so that errors die out along a line.
         self.sign = -1 if matrices.diagonal(dim1=-2, dim2=-1).mean() > 0 else 1
-        self.lines = Lines.under(matrices, self.sign * frequencies, reach=1.0)
+        self.lines = Lines.under(matrices, self.sign * frequencies, max_step_norm=1.0)
         self.step = self.lines.period / self.lines.steps
         self.matrices = self.lines.follow(self.sign * matrices)
         self.flows = propagators(self.matrices, self.step)
-        self.whole = product(self.flows)
+        self.monodromy = product(self.flows)
 
     def __call__(self, forcing: Tensor) -> Tensor:
         """v for g, both shaped (*sizes, size, columns)."""
@@ -149,17 +149,17 @@ class Solver:
         step, matrices = self.step, self.matrices
         early = start + 2 * middle - step / 2 * matrices[:-1:2] @ middle
         late = end + 2 * middle + step / 2 * matrices[2::2] @ middle
-        kicks = step / 6 * (self.flows @ early + late)
-        origin = self._close(self._sweep(torch.zeros_like(kicks[0]), kicks)[-1])
-        return self.lines.gather(torch.stack(self._sweep(origin, kicks)[:-1]))
+        increments = step / 6 * (self.flows @ early + late)
+        origin = self._fixed_point(self._sweep(torch.zeros_like(increments[0]), increments)[-1])
+        return self.lines.gather(torch.stack(self._sweep(origin, increments)[:-1]))
 
-    def _sweep(self, start: Tensor, kicks: Tensor) -> list[Tensor]:
+    def _sweep(self, start: Tensor, increments: Tensor) -> list[Tensor]:
         path = [start]
-        for flow, kick in zip(self.flows, kicks, strict=True):
-            path.append(flow @ path[-1] + kick)
+        for flow, increment in zip(self.flows, increments, strict=True):
+            path.append(flow @ path[-1] + increment)
         return path
 
-    def _close(self, drift: Tensor) -> Tensor:
+    def _fixed_point(self, drift: Tensor) -> Tensor:
         """The v on the section that a return maps to itself: v(φ + shift) = Φ v(φ) + drift."""
         back = drift.new_tensor([-self.lines.period])
 
@@ -167,7 +167,7 @@ class Solver:
             return self.lines.moved(values[None], back)[0]
 
         def gap(values: Tensor) -> Tensor:
-            return (1 + SHIFT) * values - returned(self.whole @ values)
+            return (1 + SHIFT) * values - returned(self.monodromy @ values)
 
         target, unknowns = returned(drift), drift[..., 0].numel()
         if unknowns <= DENSE:

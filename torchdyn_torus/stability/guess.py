@@ -12,15 +12,15 @@ from ..errors import NoTorusError
 from ..fitting.fit import fit_torus
 from ..geometry import fourier, spectral
 from ..geometry.torus import MAX_DIM, Torus
-from .orbit import LONG, Orbit
+from .orbit import LONG_ORBIT, Orbit
 
 # Distances and amplitudes here are in units of the orbit's spread.
 
 # A lap is closed if its ends are this near. It may cross its section so many times.
-CLOSED = 0.02
-CROSSINGS = 16
+MAX_GAP = 0.02
+MAX_CROSSINGS = 16
 # Just after a period has doubled one lap nearly closes, and two close this many times better.
-BETTER = 5
+GAP_RATIO = 5
 # A lap's modes are kept down to this size. Cut sooner, they ripple a relaxation's slow tangents.
 LAP_FLOOR = 1e-6
 # An orbit is read at up to this many even times.
@@ -33,33 +33,33 @@ MATCH = 0.25
 # The highest order of k that is tried, by dimension. With more, some k would match by chance.
 ORDER = {1: 32, 2: 9, 3: 5}
 # The lines must leave no more than this of the orbit.
-EXPLAINED = 0.05
+MAX_UNEXPLAINED = 0.05
 # Noise added before `fit_torus`. It hides what is left of the transient, and keeps the fit from
 # modes that Newton's method finds faster.
 DITHER = 0.01
 # That fit must forecast the orbit this well.
-SETTLED = 0.15
+MAX_FORECAST_ERROR = 0.15
 
 
 def guesses(orbit: Orbit) -> Iterator[Torus]:
     """The cheapest first, each with the orbit's own sense of time."""
     yield from _from_laps(orbit)
-    if len(orbit) >= LONG // 2:
+    if len(orbit) >= LONG_ORBIT // 2:
         yield from _from_lines(orbit.later_half)
-    if len(orbit) >= LONG:
+    if len(orbit) >= LONG_ORBIT:
         yield from _from_fit(orbit.later_half)
 
 
 def _from_laps(orbit: Orbit) -> Iterator[Torus]:
     """The shortest lap that has closed twice running, then longer ones that close far better."""
-    steps, ages, gaps = _returns(orbit)
-    widest = CLOSED
-    for once in range(min(CROSSINGS, len(steps) // 2)):
+    steps, return_times, gaps = _returns(orbit)
+    widest = MAX_GAP
+    for once in range(min(MAX_CROSSINGS, len(steps) // 2)):
         twice, lap = 2 * once + 1, orbit[steps[once] :]
         width = np.sqrt(np.square(gaps[[once, twice]] / lap.unit).mean(1).max())
-        if max(width, abs(ages[twice] / ages[once] - 2)) < widest:
-            yield _closed(lap, ages[once], gaps[once])
-            widest = width / BETTER
+        if max(width, abs(return_times[twice] / return_times[once] - 2)) < widest:
+            yield _closed(lap, return_times[once], gaps[once])
+            widest = width / GAP_RATIO
 
 
 def _returns(orbit: Orbit) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -86,7 +86,7 @@ def _closed(lap: Orbit, period: float, gap: np.ndarray) -> Torus:
 
 def _from_lines(orbit: Orbit) -> Iterator[Torus]:
     """The torus of the fewest strong lines whose combinations make up the orbit's spectrum."""
-    times, states = map(torch.from_numpy, _evenly(orbit))
+    times, states = map(torch.from_numpy, _resampled(orbit))
     center, unit = states.mean(0), torch.from_numpy(orbit.unit)
     values = (states - center) / unit
     bin_width = math.tau / float(len(times) * times[1])
@@ -104,7 +104,7 @@ def _from_lines(orbit: Orbit) -> Iterator[Torus]:
         wavevectors, unexplained = candidates[lowest[matched].unique()], lines[~matched]
         basis = fourier.basis(times[:, None] * frequencies, wavevectors)
         coefficients = torch.linalg.lstsq(basis, values, driver="gels").solution
-        if (basis @ coefficients - values).norm() < EXPLAINED * values.norm():
+        if (basis @ coefficients - values).norm() < MAX_UNEXPLAINED * values.norm():
             coefficients = coefficients * unit
             coefficients[0] += center
             yield Torus.from_series(frequencies, wavevectors, coefficients)
@@ -113,15 +113,15 @@ def _from_lines(orbit: Orbit) -> Iterator[Torus]:
 
 def _from_fit(orbit: Orbit) -> Iterator[Torus]:
     """What `fit_torus` makes of the orbit. It tells apart lines that merge in the spectrum."""
-    times, states = _evenly(orbit)
+    times, states = _resampled(orbit)
     states += DITHER * orbit.unit * np.random.default_rng(0).standard_normal(states.shape)
     with suppress(NoTorusError):
         fit = fit_torus(times, states)
-        if fit.forecast_error < SETTLED and fit.torus.dim < fit.torus.state_size:
+        if fit.forecast_error < MAX_FORECAST_ERROR and fit.torus.dim < fit.torus.state_size:
             yield fit.torus
 
 
-def _evenly(orbit: Orbit) -> tuple[np.ndarray, np.ndarray]:
+def _resampled(orbit: Orbit) -> tuple[np.ndarray, np.ndarray]:
     """Even times from 0, and the states at them."""
     times = np.linspace(orbit.times[0], orbit.times[-1], min(SAMPLES, len(orbit)))
     return times - times[0], orbit.at(times)

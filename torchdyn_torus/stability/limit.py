@@ -13,16 +13,16 @@ from ..geometry import spectral
 from ..geometry.torus import Torus
 from .collocation import Collocation
 from .exponents import top_exponent
-from .orbit import LONG, Orbit
+from .orbit import LONG_ORBIT, Orbit
 
 # Modes under this share of the torus's spread may be what is left of a transient.
 NEGLIGIBLE = 1e-3
 # An orbit lies on a torus if about so many states, over at least so many turns, are all this near.
 PROBES = 16
-TURNS = 3
-NEAR = 0.01
+MIN_TURNS = 3
+MAX_DISTANCE = 0.01
 # Short of the tolerance, its residual must be this small. A very slow spiral's is not.
-CLOSES = 1e-6
+MAX_RESIDUAL = 1e-6
 # An exponent counts as zero under this share of the rate at which the state turns.
 NEUTRAL = 1e-3
 
@@ -34,10 +34,11 @@ def is_limit(grid: Collocation, orbit: Orbit, sign: int, tolerance: float) -> bo
         return False
     later = orbit.later_half
     turns = np.ptp(later.times) * grid.frequencies.abs().min() / math.tau
+    long_enough = len(orbit) >= LONG_ORBIT and turns > MIN_TURNS
     # A short orbit may only be passing by, or be on a torus that is close to resonance.
-    if len(orbit) >= LONG and turns > TURNS and grid.residual <= max(tolerance, CLOSES):
+    if long_enough and grid.residual <= max(tolerance, MAX_RESIDUAL):
         torus = Torus.from_series(grid.frequencies.abs(), wavevectors, coefficients @ grid.axes)
         probes = later.states[:: len(later) // PROBES]
-        if torus.distance(torch.from_numpy(probes)).max() < NEAR:
+        if torus.distance(torch.from_numpy(probes)).max() < MAX_DISTANCE:
             return True
     return top_exponent(grid, sign) < -(NEUTRAL + grid.residual) * grid.speed / grid.spread

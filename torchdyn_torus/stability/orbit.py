@@ -12,11 +12,11 @@ from torch import Tensor
 from ..errors import NoTorusError
 from ..fields.adapter import Precise
 
-ACCURACY = 1e-6
+TOLERANCE = 1e-6
 # Solver steps, of which a cycle takes up to a hundred: before the first look at the orbit, and in
 # the first round. Each further round doubles them.
 FIRST_STEPS = 188
-LONG = 1500
+LONG_ORBIT = 1500
 # The orbit has come to rest, or escaped, when its size has changed by this factor.
 EXTREME = 1e5
 # A channel that moves less than this share of the liveliest one has all but died out.
@@ -66,13 +66,13 @@ def orbits(field: Precise, state: Tensor, sign: int, rounds: int) -> Iterator[Or
     start = state.detach().cpu().double().numpy()
     scale = float(np.abs(start).max()) or 1.0
     times, path = [0.0], [start]
-    while len(path) < LONG * 2 ** (rounds - 1):
+    while len(path) < LONG_ORBIT * 2 ** (rounds - 1):
         # An error counts against its channel's size so far, lest each zero crossing slow the steps.
         sizes = np.abs(path[len(path) // 2 :]).max(0).clip(min=FAINT * scale)
         began = times[-1]
         # At rest the solver's steps grow without bound.
         horizon = EXTREME * began or 1e300
-        solver = LSODA(velocity, 0, path[-1], horizon, rtol=ACCURACY, atol=ACCURACY * sizes)
+        solver = LSODA(velocity, 0, path[-1], horizon, rtol=TOLERANCE, atol=TOLERANCE * sizes)
         for _ in range(max(FIRST_STEPS - 1, len(path))):
             solver.step()
             now = began + solver.t
