@@ -11,9 +11,9 @@ from .refine import STEPS, LinearFit, refine
 from .samples import NOISE_FLOOR, Samples
 from .search import MAX_SAMPLES, Search
 
-# An alias is ruled out when it is this much worse in χ²: a hundred times less likely.
+# The rise in χ² that rules an alias out: it is then a hundred times less likely.
 RULED_OUT = 2 * math.log(100)
-# Moves from an alias to a better one, at most.
+# Maximum number of moves from one alias to a better one.
 MAX_MOVES = 8
 
 
@@ -41,7 +41,7 @@ def _plausible_aliases(
     for axis in range(model.dim):
         for shift in (sign * shift for shift in shifts for sign in (-1, 1)):
             alias = _shifted(model, samples, axis, shift)
-            # Most are ruled out by a part of the samples.
+            # A subset of the samples is enough to rule out most aliases.
             for part in [subset] if subset is samples else [subset, samples]:
                 alias = refine(alias, part, fixed=False, steps=STEPS).model
                 rise = _deviance(alias, part) - _deviance(model, part)
@@ -64,7 +64,7 @@ def _shifted(model: Model, samples: Samples, axis: int, shift: float) -> Model:
 
 
 def _deviance(model: Model, samples: Samples) -> float:
-    """−2 log likelihood, with each channel's noise at its best."""
+    """−2 log likelihood, with each channel's noise at its maximum-likelihood value."""
     squares = (samples.weights * model.residuals(samples).square()).sum(0)
     counts = (samples.weights > 0).sum(0)
     return float((counts * (squares / counts + NOISE_FLOOR**2).log()).nansum())

@@ -9,7 +9,8 @@ from .outliers import inliers
 from .refine import LinearFit, fit_coefficients, with_noise
 from .samples import Samples, winsorised
 
-# Seven directions embed any 3-torus. The rest allow for strong channels that carry only noise.
+# Principal components kept. Seven embed any 3-torus, and the rest allow for strong channels that
+# carry only noise.
 COMPONENTS = 12
 # Rounds in which missing values are filled in from the components.
 FILL_ROUNDS = 8

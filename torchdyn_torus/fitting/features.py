@@ -7,22 +7,23 @@ from torch import Tensor
 
 from .samples import Samples, winsorised
 
-# Enough centres to resolve the first few modes of a 3-torus.
+# Maximum number of Gaussian centres: enough to resolve the first few modes of a 3-torus.
 CENTERS = 150
-# Directions of the features with less than this share of the largest variance are mostly noise.
+# Share of the largest variance under which a direction of the features is dropped as mostly noise.
 CUTOFF = 1e-7
-# A state is interpolated between samples at most this many median spacings apart.
+# The widest gap between samples that a state is interpolated across, in median spacings.
 WIDEST_GAP = 3.0
-# A state is a stray when this many states of other recordings are not within this many times the
-# usual distance, nor within this share of the spread. So many states are compared with.
+# A state is a stray when its STRAY_NEIGHBOURS-th nearest state in other recordings is further off
+# than both STRAY_RATIO times the median of such distances and STRAY_FLOOR times the spread.
 STRAY_NEIGHBOURS = 4
 STRAY_RATIO = 2.5
 STRAY_FLOOR = 0.3
+# Maximum number of states among which a state's neighbours are sought.
 MAX_REFERENCES = 2000
 
 
 def complete(samples: Samples) -> Samples:
-    """Whole states: wild values pulled in, and missing ones interpolated or their sample left."""
+    """Whole states: wild values clipped, and missing ones interpolated or their sample dropped."""
     observed = (samples.weights > 0).expand_as(samples.values)
     values = winsorised(samples.values.where(observed, torch.nan))
     for channel, known in zip(values.T, observed.T, strict=True):
@@ -64,7 +65,7 @@ def _interpolate(samples: Samples, values: Tensor, queries: Samples, lag: float)
     if not len(samples.gaps):
         return values.new_full((len(queries), values.shape[1]), torch.nan)
     spacing = float(samples.gaps.median())
-    # One clock, on which each recording starts long after the last has ended.
+    # One timeline, on which each recording starts long after the previous one has ended.
     stride = 4 * float(samples.times.abs().max() + queries.times.abs().max() + lag + spacing)
     timeline = samples.times + stride * samples.recording_index.double()
     when = queries.times + lag + stride * queries.recording_index.double()
@@ -81,7 +82,7 @@ def _interpolate(samples: Samples, values: Tensor, queries: Samples, lag: float)
 
 @dataclass(frozen=True)
 class GaussianFeatures:
-    """1, the state and Gaussian bumps, mixed to be orthonormal over the states they came from."""
+    """1, the state and Gaussians, mixed to be orthonormal over the states they came from."""
 
     centers: Tensor
     width: float
@@ -89,7 +90,7 @@ class GaussianFeatures:
 
     @classmethod
     def over(cls, states: Tensor, width: float) -> "GaussianFeatures":
-        """`width` is in units of the states' distance from their mean."""
+        """Features for these states. `width` is in units of their distance from their mean."""
         # Each centre is the state furthest from those before it.
         distances = (states - states.mean(0)).square().sum(1)
         width *= float(distances.mean().sqrt().clamp(min=1e-9))

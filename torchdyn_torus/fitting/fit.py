@@ -1,4 +1,4 @@
-"""`fit_torus`."""
+"""`fit_torus`: checks the input, runs each stage of the fit, and restores the data's units."""
 
 import math
 import warnings
@@ -20,7 +20,7 @@ from .result import Errors, TorusFit
 from .samples import Samples, Units, standardise
 from .uncertainty import Uncertainty
 
-# With fewer samples the held-out quarter cannot tell an oscillation from chance.
+# Minimum number of samples. With fewer, a held-out quarter cannot tell an oscillation from chance.
 MIN_SAMPLES = 24
 
 

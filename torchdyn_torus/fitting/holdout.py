@@ -13,25 +13,28 @@ from .model import Model
 from .outliers import inliers
 from .samples import NOISE_FLOOR, Samples
 
-# One part in this many is held out.
+# The data is split into PARTS parts, of which one is held out.
 PARTS = 4
-# Whole recordings are held out when there are this many, and they hold fewer cycles than this.
+# Whole recordings are held out when there are at least MIN_RECORDINGS of them, and the typical one
+# holds at most FEW_CYCLES cycles.
 MIN_RECORDINGS = 8
 FEW_CYCLES = 3.0
-# Seen in part, chaos passes for a torus over more cycles than that.
+# The limit on cycles if only part of the state shows, when chaos passes for a torus for longer.
 FEW_CYCLES_IF_PARTIAL = 8.0
-# A held-out recording is forecast from this many of its states, each time from that one alone.
+# Maximum number of states that a held-out recording is forecast from, each on its own.
 ORIGINS = 4
+# Rough caps on the short recordings held out, and on the samples forecast at the ends of long ones.
 MAX_HELD_RECORDINGS = 64
 MAX_HELD_SAMPLES = 10_000
+# Maximum number of samples forecast from one state.
 MAX_TARGETS = 32
-# Forecasts tie when their median errors are within this ratio.
+# The ratio of median errors within which two forecasts tie.
 TIE_RATIO = 1.5
 
 
 @dataclass(frozen=True)
 class Forecast:
-    """A model's errors on the held-out samples, and which of those samples it finds ordinary."""
+    """A model's errors on the held-out samples, and which of those samples are inliers to it."""
 
     errors: Tensor
     inlying: Tensor
@@ -47,7 +50,7 @@ class Forecast:
         return self.errors.square().mean(1).sqrt()
 
     def comparable(self, rival: "Forecast") -> Tensor:
-        """The samples to compare on: those that the typically better forecast finds ordinary.
+        """The samples to compare on: the inliers of the typically better forecast.
 
         Where neither is typically better, a sample that only one of them gets right counts too.
         """
@@ -86,7 +89,7 @@ class Holdout:
         held: The samples kept back.
         starts: The samples that each forecast starts from, as a recording of its own; or None
             where the forecast goes on from the training samples.
-        targets: The samples to forecast, owned by their start if there are starts.
+        targets: The samples to forecast. With `starts`, each has its start's recording index.
         blocks: For each target, the group that its errors are correlated within.
     """
 
@@ -98,7 +101,7 @@ class Holdout:
 
     @classmethod
     def split(cls, samples: Samples, frequency: float, partial: bool) -> "Holdout":
-        """`frequency` is the data's strongest, which tells short recordings from long ones."""
+        """Split the samples. Their strongest `frequency` tells short recordings from long ones."""
         usable = (samples.lengths > 1).nonzero().flatten()
         few = FEW_CYCLES_IF_PARTIAL if partial else FEW_CYCLES
         if len(usable) < MIN_RECORDINGS or frequency * samples.span > math.tau * few:
@@ -165,9 +168,10 @@ def _from_states(held: Samples) -> tuple[list[Tensor], list[Tensor]]:
 
 
 def _from_halves(held: Samples) -> tuple[list[Tensor], list[Tensor]]:
-    """The same for channels that show part of the state: each half of a recording, and the other.
+    """The rows that each forecast starts from and is judged on: half a recording, and the rest.
 
-    Backward counts as much as forward. Chaos forgets where it came from, and a torus does not.
+    This suits channels that show part of the state. Backward counts as much as forward: chaos
+    forgets where it came from, and a torus does not.
     """
     early, late = zip(*(rows.tensor_split(2) for rows in _rows(held)), strict=True)
     return [*early, *late], [*late, *early]

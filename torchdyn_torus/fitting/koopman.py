@@ -12,12 +12,14 @@ from .samples import Samples
 
 # The width of the Gaussian features, in units of the states' spread.
 WIDTH = 0.7
-# Pairs lie so far apart that the state has moved by about this share of its spread: well clear
-# of the noise, and well short of half a turn.
+# The distance between the states of a pair that the lag aims for, as a share of their spread: well
+# clear of the noise, and well short of half a turn.
 DISPLACEMENT = 0.6
-# An eigenfunction must keep this share of its size over the lag, and turn this evenly.
+# Minimum modulus of an eigenvalue: the share of its size that an eigenfunction keeps over the lag.
 MIN_MODULUS = 0.6
+# Minimum phase coherence of an eigenfunction, which is 1 if it turns perfectly evenly.
 MIN_COHERENCE = 0.7
+# Limits on the number of pairs of states that the operator is estimated from.
 MAX_PAIRS = 6000
 MIN_PAIRS = 32
 

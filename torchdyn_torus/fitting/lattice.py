@@ -9,10 +9,10 @@ from torch import Tensor
 from ..geometry import fourier
 from .model import Model
 
-# The strongest modes, among which a basis is sought.
+# The number of strongest modes among which a basis is sought.
 BASIS_CANDIDATES = 12
-# The highest order of a relation k·ω = 0 that is looked for, by dimension. More relations than
-# these, and one of them would hold by chance.
+# The highest order of a relation k·ω = 0 that is looked for, by dimension. With higher orders, some
+# relation would hold by chance.
 RELATION_ORDER = {2: 12, 3: 6, 4: 4}
 
 

@@ -14,12 +14,14 @@ from .samples import Samples
 
 # Phases tried on each axis, by dimension.
 GRID = {1: 256, 2: 32, 3: 14, 4: 8}
-# Samples of a recording that take part in the search. All of them take part in the polish.
+# Maximum number of a recording's samples that the grid search uses.
 PROBES = 12
+# Steps that refine the phases after the grid search, on all the samples.
 GAUSS_NEWTON_STEPS = 5
-# A probe further than this from the torus, in squared spreads, counts no more: it may be wild.
+# Cap on a probe's squared distance from the torus, in squared spreads: the probe may be an outlier.
 DISTANCE_CAP = 1.0
-# A recording may sit at the wrong phases when its mean square is this many times the usual.
+# The ratio of a recording's mean square residual to the median recording's, above which its phases
+# may be wrong.
 MISPLACED_RATIO = 4.0
 
 

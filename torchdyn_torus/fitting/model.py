@@ -15,7 +15,7 @@ from .warp import PROBES, Warp
 
 # Numbers in one slice of the Fourier basis: small enough to stay in the processor's cache.
 CHUNK = 2**19
-# A channel moves with the torus if that carries more than this share of its noise's variance.
+# The variance on the torus, as a share of its noise's, above which a channel counts as oscillating.
 MOVING = 0.1
 
 
@@ -30,8 +30,9 @@ class Model:
         coefficients: (1 + 2 modes, state).
         noise: Each channel's standard deviation about the model, at a weight of 1.
         warp: If there is one, the series is in the angles φ(θ) that it gives.
-        prior: What is added to the diagonal of each channel's normal equations, shaped like the
-            coefficients: the noise's variance over theirs. A change of the modes drops it.
+        prior: The noise's variance over each coefficient's prior variance, shaped like the
+            coefficients. It is added to the diagonal of each channel's normal equations. A change
+            of the modes drops it.
     """
 
     frequencies: Tensor
@@ -115,7 +116,7 @@ class Model:
         return torch.cat([tangents, tangents * times[..., None, None], by_warp.flatten(-2)], -1)
 
     def moved(self, phases: Tensor, shared: Tensor) -> "Model":
-        """The model after a change of its phases, and one of ω followed by the warp."""
+        """The model after a step in its phases and in the `shared` parameters: ω, then the warp."""
         return replace(
             self,
             phases=self.phases + phases,
@@ -162,7 +163,7 @@ class Model:
         return wider.with_modes(torch.eye(wider.dim, dtype=torch.long)[-1:])
 
     def keeping(self, modes: Tensor) -> "Model":
-        """The model with only the modes of these numbers."""
+        """The model with only the modes at these indices."""
         coefficients = self.coefficients[fourier.columns(modes)]
         wavevectors = self.wavevectors[modes]
         return replace(self, wavevectors=wavevectors, coefficients=coefficients, prior=None)

@@ -12,27 +12,27 @@ from .model import Model
 from .refine import LinearFit, basis_slices, normal_equations
 from .samples import Samples
 
-# A mode is kept when noise alone would give its amplitude less often than this.
+# Significance level for keeping a mode: the chance that noise alone gives its amplitude.
 LEVEL = 3e-3
 # The χ² that noise alone gives a mode on average: one for its cosine and one for its sine.
 NOISE_SCORE = 2
-# Rounds of adding modes, each of which can double them.
+# Maximum rounds of adding modes, each of which can double them.
 ROUNDS = 24
-# A fit stops here: time grows with the square of the number of modes.
+# Maximum number of modes in a fit, whose time grows with the square of that number.
 MAX_MODES = 300
-# Fewer samples than this for each mode, and the modes start to stand in for the phases.
+# Minimum number of samples for each mode. With fewer, the modes start to stand in for the phases.
 SAMPLES_PER_MODE = 8
 # How far from a present mode a new one may lie, in the 1-norm, by dimension. Symmetry empties
 # every other mode, and a pulse's spectrum has wider gaps.
 REACH = {1: 4, 2: 2, 3: 2}
-# The share of a new mode that the present ones must be unable to mimic at the samples.
+# Minimum share of a new mode that the present ones must be unable to mimic at the samples.
 DISTINCT = 0.05
 
 
 def proposals(model: Model, samples: Samples, *, coloured_noise: bool = False) -> Tensor:
     """The wavevectors worth adding.
 
-    `wary` takes smooth residuals for coloured noise, and not for modes that are yet to come.
+    With `coloured_noise`, smooth residuals count as noise, and not as modes that are yet to come.
     """
     candidates = promising(model, samples, LEVEL, coloured_noise=coloured_noise)[0]
     return _distinct(model, candidates, samples) if len(candidates) else candidates
@@ -85,7 +85,7 @@ def omitted_variance(model: Model, samples: Samples) -> Tensor:
 
 
 def _nearby(model: Model, samples: Samples) -> tuple[Tensor, Tensor, Tensor]:
-    """The modes beside the present ones, each channel's χ² in them, and their colour."""
+    """The modes beside the present ones, each channel's χ² in them, and the noise's colour."""
     candidates = _neighbours(model.wavevectors)
     moments, colour = _moments(model, candidates, samples)
     return candidates, 2 * moments.square().sum(1) / samples.weights.sum(0).clamp(min=1), colour
@@ -129,7 +129,7 @@ def _moments(model: Model, wavevectors: Tensor, samples: Samples) -> tuple[Tenso
 
 
 def _strength(scores: Tensor, level: float = LEVEL) -> Tensor:
-    """Above 1 for a mode that stands out in all channels together, or in any one."""
+    """Each mode's χ² over its critical value, in all channels together or in the best one."""
     channels = scores.shape[1]
     together = scores.sum(1) / chdtri(2 * channels, level / 2)
     return together.maximum(scores.amax(1) / chdtri(2, level / 2 / channels))

@@ -1,4 +1,4 @@
-"""Searches for a torus in channels that show the whole state, and then in ones that show part."""
+"""Searches for a torus as if the channels showed the whole state, or else only part of it."""
 
 from contextlib import suppress
 from dataclasses import replace
@@ -11,7 +11,7 @@ from .samples import Samples
 from .search import Search
 from .selection import NEGLIGIBLE, Selection, select, whiteness
 
-# A torus whose residual is less white than this may have left out an angle that no state shows.
+# The whiteness of the residual under which a torus may have left out an angle that no state shows.
 MIN_WHITENESS = 0.7
 
 

@@ -9,16 +9,17 @@ from torch import Tensor
 from .model import Model
 from .samples import Samples
 
-# A sample is an outlier this many standard deviations out: one in two million of Gaussian noise.
+# Standard deviations beyond which a sample is an outlier: one in two million of Gaussian noise.
 SAMPLE_LIMIT = 5.0
-# A recording is one when its typical sample is this many times further out than in the others.
+# A recording is an outlier when most of its residuals exceed RECORDING_LIMIT times the median
+# residual of all recordings.
 RECORDING_LIMIT = 3.0
-# It takes a few recordings for some of them to be the exception.
+# Minimum number of recordings for any of them to count as an outlier.
 MIN_RECORDINGS = 4
-# Samples at nearby phases that a suspect is compared with.
+# The number of samples at nearby phases that a suspected outlier is compared with.
 NEIGHBOURS = 16
-# Clean data is judged as if it had this much noise, in units of its spread. Otherwise the parts of
-# a torus that still lack modes are set aside, and so never get them.
+# The least noise that data is judged to have, in units of its spread. Without it, the parts of a
+# clean torus that still lack modes are set aside, and so never get them.
 LEAST_DEVIATION = 4e-3
 # The median of |N(0, 1)|.
 MEDIAN_DEVIATION = 0.6745

@@ -16,18 +16,20 @@ from .samples import ON_GRID, Samples, winsorised
 # Grid points across one peak, whose width is 2π over the recording's duration.
 OVERSAMPLING = 4
 # Irregular times have no Nyquist frequency. Unless the sampling repeats itself sooner, the search
-# goes up to this many times that of their median spacing, as far as a budget of grid points over
-# all recordings allows.
+# goes up to BEYOND_NYQUIST times that of their median spacing, as far as GRID_BUDGET grid points
+# over all recordings allow.
 BEYOND_NYQUIST = 64
 GRID_BUDGET = 2**18
+# Maximum number of frequencies in a band.
 MAX_GRID = 2**22
-# A frequency at which the sampling's own spectrum returns to this height is a true alias.
+# The height above which a peak of the spectral window (the sampling's spectrum) is an exact alias.
 EXACT_ALIAS = 0.99
-# Lower peaks, down to this height, may still be mistaken for the true one. So many are kept.
+# The height in the spectral window down to which an alias may be mistaken for the true frequency.
 NEAR_ALIAS = 0.7
+# The number of the spectral window's highest peaks that are kept, besides its first.
 MAX_ALIAS_PEAKS = 4
 NUFFT: dict[str, Any] = {"eps": 1e-5, "isign": -1, "nthreads": 1, "upsampfac": 1.25}
-# Many channels are searched through this many principal components.
+# Maximum number of principal components whose spectra are searched.
 COMPONENTS = 8
 
 
@@ -35,8 +37,8 @@ COMPONENTS = 8
 class Band:
     """The frequencies that are searched: multiples of `step`, `size` of them.
 
-    `echoes` are the shifts of frequency that the sampling can hardly tell from none. The band is
-    `truncated` if the largest grid ends below the Nyquist frequency of the median spacing.
+    `alias_peaks` are the shifts of frequency that the sampling can hardly tell from none. The band
+    is `truncated` if the largest grid ends below the Nyquist frequency of the median spacing.
     """
 
     step: float
@@ -46,7 +48,7 @@ class Band:
 
     @classmethod
     def of(cls, samples: Samples) -> "Band":
-        """As far as the sampling can tell frequencies apart."""
+        """The band that reaches as far as the sampling can tell frequencies apart."""
         step = math.pi / (OVERSAMPLING * float(samples.times.abs().max()))
         nyquist = math.pi / float(samples.gaps.median()) / step
         if nyquist < MAX_GRID and samples.gaps.max() < (1 + ON_GRID) * samples.gaps.min():
@@ -62,7 +64,7 @@ class Band:
         band = cls(step, wide.size // 2, tuple(alias_peaks.tolist()), nyquist > MAX_GRID)
         folds = (places[heights > EXACT_ALIAS] // 2 + 1).astype(int)
         if len(folds) and folds[0] < nyquist * EXACT_ALIAS:
-            # Samples in bursts echo at low frequencies, yet resolve what moves within a burst.
+            # Samples in bursts alias at low frequencies, yet resolve what moves within a burst.
             power = band.power(prepared(samples.values, samples), samples)
             if power[: folds[0]].max() < NEAR_ALIAS * power.max():
                 folds = folds[folds >= nyquist * EXACT_ALIAS]
@@ -70,11 +72,11 @@ class Band:
 
     @cached_property
     def _plans(self) -> dict[int, finufft.Plan]:
-        """By the number of channels. Making a plan costs nearly as much as running it."""
+        """NUFFT plans by number of channels. Making one costs nearly as much as running it."""
         return {}
 
     def _window_peaks(self, samples: Samples) -> tuple[np.ndarray, np.ndarray]:
-        """The places and heights of the high peaks in the sampling's own spectrum."""
+        """The places and heights of the high peaks in the spectral window."""
         window = self.power(torch.ones(len(samples), 1, dtype=torch.float64), samples).numpy()
         peaks = find_peaks(window, height=NEAR_ALIAS**2 * window[0])[0]
         # The grid can miss the top of a peak by a few percent.
@@ -117,7 +119,7 @@ class Band:
 
 
 def prepared(residuals: Tensor, samples: Samples) -> Tensor:
-    """Residuals as they are searched: tamed, weighted, centred and in few channels."""
+    """Residuals as they are searched: winsorised, weighted, centred and in few channels."""
     residuals = winsorised(residuals)
     weights = samples.weights.expand_as(residuals)
     signal = weights * (residuals - (weights * residuals).sum(0) / weights.sum(0).clamp(min=1e-9))

@@ -16,12 +16,12 @@ from torch import Tensor
 from .model import CHUNK, Model
 from .samples import NOISE_FLOOR, Blocks, Samples
 
-# Keeps the normal equations solvable, as a share of their diagonal. It also fixes the one phase
-# per angle that the coefficients can absorb.
+# The ridge that keeps the normal equations solvable, as a share of their diagonal. It also fixes
+# the one phase per angle that the coefficients can absorb.
 RIDGE = 1e-10
-# Steps between two changes of a model's modes, which make more of them pointless.
+# Levenberg–Marquardt steps between two changes of a model's modes, which make more steps pointless.
 STEPS = 4
-# Refinement ends when a step gains less than this much χ², a fraction of a standard error.
+# The predicted gain in χ² under which refinement ends: a fraction of a standard error.
 CONVERGED = 0.05
 
 
@@ -147,10 +147,10 @@ class Linearisation:
 
     Attributes:
         local: The rows of Jᵀ[J | r] for the phases, (recordings, dim, dim + shared + 1).
-        shared: Its rows for what is shared, without the phases' columns, (shared, shared + 1).
+        shared: The rows for the shared parameters, less the phases' columns, (shared, shared + 1).
         absorbed: The part of the phases' J that the coefficients can take over, in an orthonormal
             basis: (recordings, dim, coefficients).
-        absorbed_shared: The same for what is shared, (shared, coefficients).
+        absorbed_shared: The absorbed part of the shared parameters' J, (shared, coefficients).
     """
 
     local: Tensor
@@ -213,7 +213,7 @@ class Linearisation:
         return solved, left - sides[..., :-1].flatten(0, 1).T @ solved.flatten(0, 1)
 
     def step(self, damping: float, fixed: bool) -> tuple[Tensor, Tensor, float]:
-        """The change of the phases and of what is shared, and the fall in χ² that it promises."""
+        """The change of the phases and of the shared parameters, and its predicted fall in χ²."""
         solved, left = self.eliminate_phases(damping)
         shared, first = left.new_zeros(len(left)), self.local.shape[1] * fixed
         shared[first:] = torch.linalg.solve_ex(left[first:, first:-1], left[first:, -1])[0]

@@ -18,19 +18,23 @@ from .samples import NOISE_FLOOR, Samples
 from .uncertainty import Uncertainty
 from .warp import Warp
 
-# A round is one step and new priors. Modes may join for so many rounds, and then for as long as a
-# round lowers the noise by this log ratio. So many rounds follow, for the priors to settle.
+# A round is one step and new priors. Modes may join for GROWING_ROUNDS rounds, and then for as long
+# as a round lowers the noise by the log ratio PROGRESS.
 GROWING_ROUNDS = 3
 PROGRESS = 0.02
+# Rounds after the last modes have joined, for the priors to settle.
 SETTLING_ROUNDS = 2
-# A mode joins when noise alone would give it less often than this. It leaves when the data decides
-# less than this much of its two coefficients in every channel.
+# Significance level at which a mode joins: the chance that noise alone gives its amplitude.
 LEVEL = 0.2
+# A mode leaves when, in every channel, the data determines less than MIN_DETERMINED of its two
+# coefficients.
 MIN_DETERMINED = 0.15
-# Priors are this many times stiffer than the likeliest ones, which take some noise for modes.
+# The ratio of a prior's precision to the likeliest one, which would take some noise for modes.
 PRECISION_FACTOR = 1.7
+# Cap on a prior's precision.
 MAX_PRECISION = 1e9
-# Samples that were set aside are taken back at the price of this many times the noise and modes.
+# The factors by which the noise and the number of modes may grow when samples that were set aside
+# are taken back.
 MAX_NOISE_RATIO = 1.15
 MAX_MODES_RATIO = 1.5
 # The grid on which the series in the plain angles is taken, by dimension.
@@ -92,7 +96,7 @@ def _round(model: Model, samples: Samples, fixed: bool) -> Model:
 
 
 def _updated_prior(coefficients: Tensor, prior: Tensor, variances: Tensor) -> tuple[Tensor, Tensor]:
-    """MacKay's update of each cosine and sine's prior, and how much of the two the data decides."""
+    """MacKay's update of each mode's prior, and how many of its two coefficients the data fixes."""
     determined = (1 - prior * variances).unflatten(0, (-1, 2)).sum(1).clamp(min=1e-3)
     power = coefficients.square().unflatten(0, (-1, 2)).sum(1)
     precision = (PRECISION_FACTOR * determined / power).clamp(max=MAX_PRECISION)

@@ -29,8 +29,8 @@ class Errors:
     """A fit's uncertainty, for the user's recordings and in their units.
 
     Attributes:
-        owners: The series that each recording is part of, or −1 if it is empty.
-        shifts: From each recording's clock to that of its series.
+        series_index: The series that each recording is part of, or −1 if it is empty.
+        shifts: What is added to each recording's times to give those of its series.
     """
 
     uncertainty: Uncertainty

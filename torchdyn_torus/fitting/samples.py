@@ -10,20 +10,21 @@ from torch import Tensor
 
 from ..data.recordings import Recording
 
-# Noise is never taken as less than this share of the spread. It bounds the work on clean data.
+# The least noise that is assumed, as a share of the spread. It bounds the work on clean data.
 NOISE_FLOOR = 1e-4
-# A long recording is cut into about this many stretches, which count as independent evidence.
+# Roughly how many stretches a long recording is cut into. They count as independent evidence.
 BLOCKS = 32
-# Channels are scaled after clipping at this many times the range of their middle 80%.
+# How far beyond a channel's middle 80% its values are clipped, in units of that range.
 CLIP = 2.0
-# Times lie on a grid if their intervals are whole numbers of steps, to this share of a step.
+# The share of a step by which intervals may differ from whole numbers of steps, for the times to
+# count as lying on a grid.
 ON_GRID = 0.01
 
 
 class Blocks(NamedTuple):
     """The columns of `Samples` as (blocks, length, ...), padded with weights of 0.
 
-    A block has one owner.
+    Each block lies within one recording.
     """
 
     times: Tensor
@@ -40,7 +41,7 @@ class Samples:
         times: (samples,), from the middle of each sample's recording.
         values: (samples, state), standardised, and 0 where missing.
         weights: Relative inverse variances, 0 where missing. (samples, 1) if the channels agree.
-        owners: (samples,), the number of each sample's recording.
+        recording_index: (samples,), the index of each sample's recording.
         count: The number of recordings, counting those with no sample left here.
     """
 
@@ -123,7 +124,7 @@ class Samples:
         return sums.index_add_(0, self.recording_index, values)
 
     def thinned(self, most: int) -> "Samples":
-        """At most so many samples, picked irregularly so that no frequency is aliased."""
+        """At most `most` samples, picked irregularly so that no frequency is aliased."""
         if len(self) <= most:
             return self
         picks = torch.randperm(len(self), generator=torch.Generator().manual_seed(0))
@@ -132,7 +133,7 @@ class Samples:
 
 @dataclass(frozen=True)
 class Units:
-    """The way back: t = origins[r] + time · times, and x = center + scale · values."""
+    """The data's own units: t = origins[r] + time · times, and x = center + scale · values."""
 
     origins: Tensor
     time: float

@@ -20,36 +20,41 @@ from .refine import STEPS, LinearFit, fit_coefficients, refine
 from .samples import NOISE_FLOOR, Samples
 from .uncertainty import Uncertainty
 
-# The search runs on this much of the data. The final refinement uses all of it.
+# Caps on the data that the search runs on. The final refinement uses all the data.
 MAX_RECORDINGS = 256
 MAX_SAMPLES = 12_000
-# A further angle must lower the held-out mean square error by this many standard errors. It must
-# also matter, by removing this share of the error that is left or of the data's whole variance:
-# real recordings hold any number of faint lines.
+# Standard errors by which a further angle must lower the held-out mean square error.
 CONFIDENCE = 2.5
+# A further angle must also matter, by removing SHARE_OF_ERROR of the error that is left or
+# SHARE_OF_VARIANCE of the data's whole variance: real recordings hold any number of faint lines.
 SHARE_OF_ERROR = 0.5
 SHARE_OF_VARIANCE = 0.01
-# Rare pulses are too few to give that confidence, so an error this many times lower counts anyway.
+# The factor of fall in mean square error that counts whatever its standard error. Rare pulses are
+# too few to reach CONFIDENCE.
 DECISIVE = 20
-# A forecast within this many times the least noise ends the search.
+# The forecast error, in units of NOISE_FLOOR, under which the search ends.
 EXACT = 1.5
-# Modes are added for as long as they lower the held-out error by this log ratio.
+# The least fall in the log of the held-out error for which modes go on being added.
 PROGRESS = 0.01
-# Short recordings with this much left unexplained may need two more angles before they forecast.
+# The residual, as a share of the spread, above which short recordings may need two more angles
+# before they forecast.
 UNEXPLAINED = 0.3
-# The mean of e^{ik·θ} over the recordings, from which k·θ counts as the same in all of them.
+# The modulus of the mean of e^{ik·θ} over the recordings, above which k·θ counts as the same in all
+# of them.
 LOCKED = 0.7
-# Nor are the angles locked if k·ω is this many standard errors from zero.
+# Standard errors by which k·ω must differ from zero for the angles to slip, and not be locked.
 SLIP_CONFIDENCE = 3.5
-# Any two frequencies are near some ratio such as 5:8. Beyond 1:n and this order, which is 2:3, a
-# relation must hold so closely that chance would give one this rarely, or must forecast better.
+# Any two frequencies are near some ratio such as 5:8. So a relation other than 1:n, of an order
+# above SIMPLE_RATIO (that of 2:3), must forecast better, or hold so closely that its probability by
+# chance is under COINCIDENCE.
 SIMPLE_RATIO = 5
 COINCIDENCE = 0.01
-# Unless one tone for each angle carries less than this share of the power, as in a pulse.
+# The share of the power in one tone for each angle, under which the spectrum is a comb, as a
+# pulse's is. A comb's relations are exempt from the test of COINCIDENCE.
 TONAL = 0.8
-# Two tones in shared channels count as two if they drift this many radians apart in a recording.
+# Radians that two tones in shared channels must drift apart in a recording to count as two.
 SLOWEST_BEAT = 1.0
-# No torus that the recordings cover has this many times their variance.
+# A ratio of a torus's variance to the recordings' that no torus reaches if they cover it.
 MAX_VARIANCE_RATIO = 4.0
 
 
@@ -71,9 +76,10 @@ class Search:
     """One search for a torus.
 
     Attributes:
-        frequencies: Those to hold fixed, if any.
-        few: The recordings that the search runs on, numbered among themselves.
-        strongest: The frequency of their highest peak, where they are enough to be held out whole.
+        frequencies: The frequencies to hold fixed, if any.
+        subset: The recordings that the search runs on, numbered among themselves.
+        strongest: The frequency of the subset's highest peak, or infinity if the recordings are too
+            few to be held out whole.
         partial: Whether the channels may show only part of the state.
     """
 
@@ -150,7 +156,7 @@ class Search:
         return relocate(model, self.samples, fitted)
 
     def finish(self, model: Model) -> tuple[LinearFit, Tensor]:
-        """Fit a widened model to all the samples. Returns it and which samples it rests on."""
+        """Fit a model with every recording's phases to all samples. Returns it and its inliers."""
         samples = self.samples
         size = len(model.wavevectors)
         for _ in range(modes.ROUNDS):
@@ -284,5 +290,5 @@ class Search:
 
 
 def _stride(samples: Samples) -> int:
-    """The search takes one recording in this many."""
+    """The n for which the search takes every n-th recording."""
     return -(-samples.count // MAX_RECORDINGS)

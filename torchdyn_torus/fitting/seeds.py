@@ -16,9 +16,9 @@ from .samples import Samples
 PEAKS = 3
 # Samples on which Koopman angles are ranked.
 RANKING_SAMPLES = 3000
-# A Koopman angle can stand for a given frequency that is within this share of its own.
+# The relative difference within which a Koopman angle's frequency can stand for a given one.
 MATCH = 0.2
-# Modes up to this order are taken out before the next angle is chosen.
+# The highest order of the modes that are taken out before the next angle is chosen.
 LOW_ORDER = 3
 
 
@@ -31,7 +31,7 @@ def spectral(
     options = [model.with_angle(f, periodogram.phases_at(f, signal, train)) for f in peaks]
     if not options:
         return []
-    # On the same samples, or the one that sets most aside would win.
+    # The options are compared on the same samples, or the one that sets most aside would win.
     train = train[torch.stack([inliers(option, train) for option in options]).any(0)]
     models = [refine(m, train, fixed=given is not None, steps=STEPS).model for m in options]
     return [min(models, key=lambda option: float(option.noise.log().sum()))]

@@ -21,37 +21,40 @@ from .search import Candidate, Search
 
 # About how often noise alone may pass for an oscillation.
 NOISE_LEVEL = 1e-4
-# The share of the data that may be set aside as outlying.
+# Maximum share of the held-out samples that may be set aside as outlying.
 MAX_OUTLYING = 0.3
-# A held-out error above this size may be at most this many times the residual of the fit.
-# A forecast of a short recording starts from one noisy state, and so is allowed more.
+# A held-out error above NOTABLE_ERROR may be at most MAX_GROWTH times the residual of the fit. A
+# forecast of a short recording starts from one noisy state, and so is allowed more.
 NOTABLE_ERROR = {"short": 0.15, "long": 0.08}
 MAX_GROWTH = {"short": 2.5, "long": 1.8}
-# Where the motion is slow, a noisy state tells its phase poorly. So an error passes if it is within
-# this many times what that explains.
+# Where the motion is slow, a noisy state tells its phase poorly. So a forecast error passes if it
+# is within MAX_OVER_EXPECTED times the error that the noise explains.
 MAX_OVER_EXPECTED = 1.2
-# The widest stretch of an angle, in radians, that no recording may have passed through.
+# The widest stretch of an angle, in radians, that the recordings may leave unvisited.
 MAX_PHASE_GAP = 1.5
-# The rival forecasts from Gaussian features of these widths, and with these ridge penalties.
+# The torus is compared with a baseline: kernel regression from a state to a later one. These are
+# the widths of its Gaussian features, its ridge penalties, and the most pairs that it uses.
 BASELINE_WIDTHS = (1.0, 3.0)
 BASELINE_RIDGES = (1e-4, 1e-2)
 BASELINE_PAIRS = 2000
-# It forecasts these shares of half a cycle ahead, or of half a recording if that is less.
+# The baseline's horizons, as shares of half a cycle, or of half a recording if that is less.
 BASELINE_LAGS = (1.0, 0.3)
-# Motion off the torus counts once the rival's mean square error is under this share of the
-# torus's. The data is on no torus when that motion is larger than this, by kind of recording.
-# A long one has shown that it keeps phase, so its amplitude may wander further.
+# Motion off the torus counts once the baseline's mean square error is under BASELINE_SHARE of the
+# torus's.
 BASELINE_SHARE = 0.6
+# The largest motion off a torus that is accepted, by kind of recording. A long one has shown that
+# it keeps phase, so its amplitude may wander further.
 MAX_DEPARTURE = {"short": 0.04, "long": 0.2}
-# Half a recording leaves a torus free enough to pass for chaos, so its mean square error may be at
-# most this many times that of independent noise, plus so many standard errors. Errors under the
-# last size pass in any case: they are those of the modes left out of clean data.
+# Half a recording leaves a torus free enough to pass for chaos. So the mean square error of a
+# forecast from it may be at most MAX_EXCESS times that of independent noise, plus EXCESS_CONFIDENCE
+# standard errors.
 MAX_EXCESS = 1.2
 EXCESS_CONFIDENCE = 3.5
+# The forecast error that passes in any case: it is that of the modes left out of clean data.
 NEGLIGIBLE = 0.005
-# A refusal is put down to a trend when a line explains this share of what is left.
+# The share of a channel, or of its residual, that a line must explain for a trend to be blamed.
 TREND = 0.4
-# Recordings hold transients when chance would make so many of them start worse this rarely.
+# Significance level of the sign test that recordings start further from the torus than they end.
 TRANSIENT_LEVEL = 1e-3
 
 
@@ -173,7 +176,7 @@ def _typical_size(model: Model, errors: Tensor) -> float:
 
 
 def _rejection_reason_if_partial(search: Search, candidate: Candidate) -> str | None:
-    """What speaks against a torus that cannot be checked against single states."""
+    """The reason, if any, against a torus that cannot be checked against single states."""
     model, forecast, targets = candidate.model, candidate.forecast, search.holdout.targets
     if search.frequencies is None and search.is_family(model):
         return (
@@ -252,9 +255,9 @@ def _significant_angles(search: Search, model: Model) -> int:
 
 
 def _is_significant(search: Search, model: Model, null: Model) -> bool:
-    """A likelihood-ratio test against a rival with fewer angles.
+    """A likelihood-ratio test against a null model with fewer angles.
 
-    The noise may be white, or have a memory of one sample.
+    The noise may be white, or first-order autoregressive.
     """
     train = search.train[inliers(model, search.train)]
     following = train.recording_index.diff() == 0
@@ -297,7 +300,7 @@ def _correlated_variance(errors: Tensor, samples: Samples) -> float:
 
 
 def _departure(search: Search, model: Model) -> float:
-    """The most by which a rival beats the torus, when each forecasts from one held-out state."""
+    """The most by which the baseline beats the torus, each forecasting from one held-out state."""
     holdout = search.holdout
     train, held = features.complete(holdout.train), features.complete(holdout.held)
     if not len(train.gaps):
@@ -315,7 +318,7 @@ def _baseline_advantage(model: Model, train: Samples, held: Samples, lag: float)
     )
     if min(len(x), len(held_x)) < 8:
         return 0.0
-    # The rival may forecast afresh, or correct the torus.
+    # The baseline may forecast afresh, or correct the torus.
     targets = torch.cat([y, y - guess], 1)
     torus_mse = baseline_mse = float(_trimmed_mse(held_y - held_guess))
     for width in BASELINE_WIDTHS:

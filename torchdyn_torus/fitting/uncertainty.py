@@ -12,9 +12,10 @@ from . import modes
 from .model import CHUNK
 from .refine import RIDGE, LinearFit, basis_slices, whiten
 
-# Residuals count as correlated once independent ones would scatter so much this rarely.
+# Significance level of the test for correlated residuals: the chance that independent ones scatter
+# as much between blocks.
 CORRELATION_LEVEL = 0.01
-# A shift of all the phases that the modes undo to within this share changes no forecast.
+# A shift of all the phases changes no forecast if the modes undo all but the share GAUGE of it.
 GAUGE = 1e-7
 
 
@@ -63,7 +64,7 @@ class Uncertainty:
 
     @cached_property
     def _absorbed(self) -> Tensor:
-        """How far the best coefficients move back, (basis, state, shared)."""
+        """How far the best coefficients move back with ω and the warp, (basis, state, shared)."""
         model, system = self.fit.model, self.fit.system
         by_phases = einsum(self._eliminated[0], system.absorbed, "r k j, r k p -> j p")
         whitened = system.absorbed_shared - by_phases
@@ -88,7 +89,7 @@ class Uncertainty:
 
     @cached_property
     def _covariance(self) -> Tensor:
-        """That of ω and the warp under independent noise."""
+        """The covariance of ω and the warp under independent noise."""
         curvature, first = self._eliminated[1], self.fit.model.dim * self.fixed
         covariance = torch.zeros_like(curvature)
         covariance[first:, first:] = torch.linalg.pinv(curvature[first:, first:], hermitian=True)
@@ -96,12 +97,12 @@ class Uncertainty:
 
     @property
     def warp_variances(self) -> Tensor:
-        """Those of the warp's coefficients, shaped like them."""
+        """The variances of the warp's coefficients, shaped like them."""
         return self._covariance.diagonal().view(-1, self.fit.model.dim)[1:]
 
     @cached_property
     def _inflation(self) -> Tensor:
-        """The factor by which each frequency's variance is really larger."""
+        """The factor by which correlated residuals enlarge each frequency's variance."""
         model = self.fit.model
         directions = torch.linalg.pinv(self._eliminated[1], hermitian=True)[:, : model.dim]
         sums, width = [], len(model.noise) * len(directions)

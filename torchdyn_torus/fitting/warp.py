@@ -8,12 +8,13 @@ from torch import Tensor
 
 from ..geometry import fourier
 
-# The modes of a warp: this many harmonics of each angle, and mixed ones up to an order.
+# The modes of a warp: HARMONICS harmonics of each angle, and mixed ones up to MIXED_ORDER[dim].
 HARMONICS = 6
 MIXED_ORDER = {1: 0, 2: 3, 3: 2}
-# At first each angle turns at this power of the state's speed. At 1 it would measure arc length.
+# The power of the state's speed at which each angle turns in the initial warp. At 1 the angle would
+# measure arc length.
 SPEED_EXPONENT = 0.7
-# Beyond that, a mode of order n is expected to have this many radians over n.
+# Beyond the initial warp, a mode of order n is expected to have PRIOR_AMPLITUDE / n radians.
 PRIOR_AMPLITUDE = 0.3
 # Points over which a mean on the torus is taken.
 PROBES = 1024
@@ -21,7 +22,7 @@ PROBES = 1024
 
 @dataclass(frozen=True)
 class Warp:
-    """u is a Fourier series with no mean.
+    """The change of angles φ = θ + u(θ), where u is a Fourier series with no mean.
 
     Attributes:
         wavevectors: (modes, dim).

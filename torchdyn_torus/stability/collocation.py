@@ -12,13 +12,16 @@ from ..geometry import spectral
 from ..geometry.torus import Torus, left_inverse
 from .steps import generator, shifted
 
-# Modes past this share of Nyquist's are kept empty, so that products do not alias onto the rest.
+# The share of the Nyquist wavenumber past which modes are kept empty, so that products do not alias
+# onto the rest.
 KEPT = 0.8
-# No direction is stretched more than if the torus were this thick along it.
+# The least thickness that the torus is taken to have in any direction, as a share of its widest. It
+# limits how far the coordinates stretch that direction.
 MIN_THICKNESS = 0.3
-# A channel's motion is in doubt when the field differs from it by this share.
+# The relative difference between the field and a channel's velocity on the torus, above which that
+# channel's spread is unreliable.
 MAX_CHANNEL_RESIDUAL = 0.3
-# A grid has at most this many points, and this many entries in its Jacobians.
+# Maximum number of points in a grid, and of entries in its Jacobians.
 MAX_POINTS = 150_000
 MAX_ENTRIES = 10_000_000
 
@@ -34,7 +37,7 @@ class Collocation:
 
     @classmethod
     def on(cls, field: Precise, torus: Torus, points: int = MAX_POINTS) -> "Collocation":
-        """On a grid that holds the torus's modes, or as many of them as the limit allows."""
+        """The torus on a grid that holds its modes, or as many of them as `points` allows."""
         if torus.state_size <= torus.dim or not torus.spread.any():
             raise ValueError(
                 f"A torus of {torus.dim} frequencies in {torus.state_size} channels, or with no "
@@ -121,7 +124,7 @@ class Collocation:
 
     @cached_property
     def projectors(self) -> Tensor:
-        """P, onto the normal spaces."""
+        """P, the orthogonal projectors onto the normal spaces."""
         return torch.eye(len(self.axes)) - self.tangents @ self.duals
 
     @cached_property
@@ -140,7 +143,7 @@ class Collocation:
         return inner + self.swing - self.swing.mT + mean * (self.tangents @ self.duals)
 
     def refined(self, tails: Tensor, points: int = MAX_POINTS) -> "Collocation | None":
-        """On a grid with the axes of the largest tails half as fine again, if the limit allows."""
+        """A grid half as fine again along the axes of the largest tails, if `points` allows."""
         for share in (0.3, 1.0):
             grown = zip(self.sizes, tails >= share * tails.max(), strict=True)
             sizes = [spectral.grid_size(1.5 * size) if grow else size for size, grow in grown]

@@ -13,12 +13,13 @@ from ..geometry import spectral
 from .collocation import Collocation
 from .flowlines import Lines, product, propagators
 
-# h‖B‖ in a Magnus step, and the steps in a leg. The columns are made orthogonal after each leg,
-# before the strongest direction can swamp the weakest.
+# Maximum of h‖B‖ in a Magnus step.
 MAX_STEP_NORM = 0.2
+# Magnus steps in a segment. The columns are made orthogonal after each segment, before the
+# strongest direction can swamp the weakest.
 SEGMENT = 32
-# Returns to the section that are averaged at first. They are doubled until the average
-# settles, within a limit on the legs.
+# Returns to the section that are averaged at first. They are doubled until the average settles,
+# within MAX_SEGMENTS segments in all.
 FIRST_RETURNS = 256
 MAX_SEGMENTS = 20_000
 # Returns whose matrices are interpolated at a time.
@@ -52,13 +53,13 @@ def exponents(grid: Collocation, tolerance: float) -> tuple[Tensor, float]:
         if change < tolerance or 2 * returns * len(segments) > MAX_SEGMENTS:
             break
         returns *= 2
-    # Their sum is known from the trace, which checks the interpolation on the section too.
+    # The trace gives the exponents' sum, which checks the interpolation on the section too.
     error = step_error + 2 * change + abs(values.sum() - total)
     return torch.from_numpy(values).sort(descending=True).values, float(error)
 
 
 def top_exponent(grid: Collocation, sign: int) -> float:
-    """The greatest exponent with time running this way, roughly and at a Newton step's cost."""
+    """The greatest exponent in the time direction `sign`, roughly and at a Newton step's cost."""
     if grid.width == 1:
         return sign * float(exponents(grid, math.inf)[0])
     # A is far smoother than B, which a grid that only holds the torus may not resolve.
@@ -70,14 +71,17 @@ def top_exponent(grid: Collocation, sign: int) -> float:
 
 
 def _segments(flows: Tensor, length: int) -> Tensor:
-    """The products of so many consecutive flows."""
+    """The products of each `length` consecutive flows."""
     return product(flows.unflatten(0, (-1, length)).transpose(0, 1))
 
 
 def _growth(segments: Tensor, lines: Lines, width: int) -> Iterator[np.ndarray]:
-    """The growth rate of so many orthogonal columns in each return of one orbit, in batches."""
+    """The growth rate of `width` orthogonal columns in each return of one orbit, in batches."""
     dim, size = len(lines.section), segments.shape[-1]
-    waves = spectral.spectrum(segments.movedim(0, -3), dim) if dim else segments.cdouble()
+    if dim:
+        waves = spectral.spectrum(segments.movedim(0, -3), dim)
+    else:
+        waves = segments.to(torch.complex128)
     waves, shifts = waves.reshape(len(lines.rates), -1), lines.period * lines.rates
     parts = torch.cat([waves.real, -waves.imag])
     columns = np.random.default_rng(0).standard_normal((size, width))

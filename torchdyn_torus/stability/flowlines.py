@@ -17,13 +17,13 @@ from ..geometry import spectral
 # Unknowns on the section up to which one dense solve beats GMRES, and GMRES's iterations.
 DENSE = 600
 KRYLOV = 150
-# The angle by which the mode in the grid's corner turns in a step. Hardly anything is that fast.
+# Maximum turn in a step, in radians, of the grid's corner mode. Hardly anything is that fast.
 MAX_TURN = 4.0
-# Keeps the equation solvable where a normal direction is neutral.
+# The diagonal shift that keeps the equation solvable where a normal direction is neutral.
 SHIFT = 1e-9
 # The most numbers in the matrices along all the lines: 400 MB.
 MAX_NUMBERS = 50_000_000
-# They are worked on in pieces of this many. Larger temporaries are fresh memory, which is slow.
+# Numbers that are worked on at a time. Larger temporaries are fresh memory, which is slow.
 PIECE = 2**19
 
 
@@ -47,7 +47,7 @@ class Lines:
     def under(
         cls, matrices: Tensor, frequencies: Tensor, max_step_norm: float, multiple: int = 1
     ) -> "Lines":
-        """Lines whose steps h keep h‖B‖ under `reach` and resolve the grid's modes."""
+        """Lines whose steps h keep h‖B‖ under `max_step_norm` and resolve the grid's modes."""
         sizes = tuple(matrices.shape[: len(frequencies)])
         axis = max(range(len(sizes)), key=sizes.__getitem__)
         period = math.tau / abs(float(frequencies[axis]))
@@ -76,7 +76,7 @@ class Lines:
         return (spectral.wavenumbers(self.section) @ others).flatten()
 
     def follow(self, values: Tensor, every: int = 1) -> Tensor:
-        """A function on the grid at every so many half steps of the lines, with both ends."""
+        """A function on the grid, read along the lines each `every` half steps, with both ends."""
         nodes = torch.arange(0, 2 * self.steps + 1, every)
         places = (nodes if self.frequencies[self.axis] > 0 else -nodes) % (2 * self.steps)
         times = nodes.double() * (self.period / (2 * self.steps))
@@ -95,7 +95,7 @@ class Lines:
         return spectral.resampled(values, [self.sizes[self.axis]]).movedim(0, self.axis)
 
     def moved(self, values: Tensor, times: Tensor) -> Tensor:
-        """Functions on the section, (len(times), *section, ...), each read so much later."""
+        """Functions on the section, (len(times), *section, ...), each read its time later."""
         if not self.section:
             return values
         axes = tuple(range(1, 1 + len(self.section)))
@@ -142,7 +142,7 @@ class Solver:
         self.monodromy = product(self.flows)
 
     def __call__(self, forcing: Tensor) -> Tensor:
-        """v for g, both shaped (*sizes, size, columns)."""
+        """The solution v for the forcing g, both shaped (*sizes, size, columns)."""
         forcing = self.lines.follow(self.sign * forcing)
         # Simpson's rule for ∫ Φ(h, s) g(s) ds, with Φ(h, h/2) from a cubic between its ends.
         start, middle, end = forcing[:-1:2], forcing[1::2], forcing[2::2]

@@ -16,33 +16,36 @@ from .orbit import LONG_ORBIT, Orbit
 
 # Distances and amplitudes here are in units of the orbit's spread.
 
-# A lap is closed if its ends are this near. It may cross its section so many times.
+# Maximum distance between the ends of a lap that counts as closed.
 MAX_GAP = 0.02
+# Maximum number of times that a lap may cross its section.
 MAX_CROSSINGS = 16
-# Just after a period has doubled one lap nearly closes, and two close this many times better.
+# The factor by which a longer lap must close better than a shorter one. Just after a period has
+# doubled one lap nearly closes, and two close far better.
 GAP_RATIO = 5
-# A lap's modes are kept down to this size. Cut sooner, they ripple a relaxation's slow tangents.
+# The least amplitude of a lap's modes. Cut sooner, they ripple a relaxation's slow tangents.
 LAP_FLOOR = 1e-6
-# An orbit is read at up to this many even times.
+# Maximum number of evenly spaced times at which an orbit is read.
 SAMPLES = 2500
-# A peak of the spectrum is a line if it has this share of the highest. The window leaks less.
+# Minimum height of a spectral line, as a share of the highest peak. The window leaks less.
 LINE_FLOOR = 0.005
-# The spectrum is computed at so many frequencies to a bin, and a line is k·ω if this near to it.
+# Frequencies per bin at which the spectrum is computed.
 PADDING = 4
+# The distance, in bins, within which a spectral line counts as k·ω.
 MATCH = 0.25
 # The highest order of k that is tried, by dimension. With more, some k would match by chance.
 ORDER = {1: 32, 2: 9, 3: 5}
-# The lines must leave no more than this of the orbit.
+# Maximum share of the orbit that the spectral lines may leave unexplained.
 MAX_UNEXPLAINED = 0.05
 # Noise added before `fit_torus`. It hides what is left of the transient, and keeps the fit from
 # modes that Newton's method finds faster.
 DITHER = 0.01
-# That fit must forecast the orbit this well.
+# Maximum forecast error of a torus from `fit_torus` that is taken as a guess.
 MAX_FORECAST_ERROR = 0.15
 
 
 def guesses(orbit: Orbit) -> Iterator[Torus]:
-    """The cheapest first, each with the orbit's own sense of time."""
+    """Tori that the orbit may settle on, cheapest first, each in the orbit's own sense of time."""
     yield from _from_laps(orbit)
     if len(orbit) >= LONG_ORBIT // 2:
         yield from _from_lines(orbit.later_half)

@@ -15,27 +15,29 @@ from .collocation import Collocation
 from .exponents import top_exponent
 from .orbit import LONG_ORBIT, Orbit
 
-# Modes under this share of the torus's spread may be what is left of a transient.
+# The share of the torus's spread under which a mode may be what is left of a transient.
 NEGLIGIBLE = 1e-3
-# An orbit lies on a torus if about so many states, over at least so many turns, are all this near.
+# An orbit lies on a torus if about PROBES of its states, over more than MIN_TURNS turns, are all
+# within MAX_DISTANCE of it.
 PROBES = 16
 MIN_TURNS = 3
 MAX_DISTANCE = 0.01
-# Short of the tolerance, its residual must be this small. A very slow spiral's is not.
+# Maximum residual of a torus that an orbit lies on, unless the tolerance is looser. A very slow
+# spiral's is larger.
 MAX_RESIDUAL = 1e-6
-# An exponent counts as zero under this share of the rate at which the state turns.
+# The size under which an exponent counts as zero, as a share of the rate at which the state turns.
 NEUTRAL = 1e-3
 
 
 def is_limit(grid: Collocation, orbit: Orbit, sign: int, tolerance: float) -> bool:
-    """Whether the orbit lies on the torus, or the torus attracts with time running this way."""
+    """Whether the orbit lies on the torus, or the torus attracts in the time direction `sign`."""
     wavevectors, coefficients = spectral.series(grid.states, grid.dim, NEGLIGIBLE * grid.spread)
     if (np.gcd.reduce(wavevectors.numpy()) != 1).any():
         return False
     later = orbit.later_half
     turns = np.ptp(later.times) * grid.frequencies.abs().min() / math.tau
-    long_enough = len(orbit) >= LONG_ORBIT and turns > MIN_TURNS
     # A short orbit may only be passing by, or be on a torus that is close to resonance.
+    long_enough = len(orbit) >= LONG_ORBIT and turns > MIN_TURNS
     if long_enough and grid.residual <= max(tolerance, MAX_RESIDUAL):
         torus = Torus.from_series(grid.frequencies.abs(), wavevectors, coefficients @ grid.axes)
         probes = later.states[:: len(later) // PROBES]

@@ -12,14 +12,15 @@ from torch import Tensor
 from ..errors import NoTorusError
 from ..fields.adapter import Precise
 
+# The solver's relative tolerance.
 TOLERANCE = 1e-6
-# Solver steps, of which a cycle takes up to a hundred: before the first look at the orbit, and in
-# the first round. Each further round doubles them.
+# Solver steps before the first look at the orbit. A cycle takes up to a hundred.
 FIRST_STEPS = 188
+# Solver steps in the first round. Each further round doubles them.
 LONG_ORBIT = 1500
-# The orbit has come to rest, or escaped, when its size has changed by this factor.
+# The factor of change in an orbit's size at which it has come to rest, or escaped.
 EXTREME = 1e5
-# A channel that moves less than this share of the liveliest one has all but died out.
+# The share of the largest channel's motion under which a channel has all but died out.
 FAINT = 0.01
 
 
@@ -42,7 +43,7 @@ class Orbit:
 
     @property
     def unit(self) -> np.ndarray:
-        """Each channel's spread, but no less than a faint one's."""
+        """Each channel's spread, but no less than `FAINT` times the largest."""
         spread = self.states.std(0)
         return np.maximum(spread, FAINT * spread.max())
 
@@ -51,7 +52,7 @@ class Orbit:
 
 
 def orbits(field: Precise, state: Tensor, sign: int, rounds: int) -> Iterator[Orbit]:
-    """The orbit with time running this way, at each doubling of its length.
+    """The orbit in the time direction `sign`, at each doubling of its length.
 
     Raises:
         NoTorusError: If it comes to rest or cannot be followed.

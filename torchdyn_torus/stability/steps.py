@@ -6,13 +6,14 @@ from torch import Tensor
 from ..errors import NoTorusError
 from ..geometry import spectral
 
-# Terms of the logarithm's series, and the size of the last one at which it has not converged.
+# Terms taken of the logarithm's series.
 TERMS = 8
+# The size of the last term above which the logarithm's series has not converged.
 UNCONVERGED = 0.01
 
 
 def shifted(values: Tensor, frequencies: Tensor, time: float) -> Tensor:
-    """A function on a grid, read so much later along the flow."""
+    """A function on a grid, read `time` later along the flow."""
     rates = spectral.wavenumbers(values.shape[: len(frequencies)]) @ frequencies
     return spectral.filtered(values, torch.exp(1j * time * rates))
 
@@ -28,7 +29,7 @@ def generator(steps: Tensor, frequencies: Tensor, size: float) -> Tensor:
         total = total + power / order
     if power.abs().max() > UNCONVERGED * 2 * TERMS:
         raise NoTorusError("The solver's steps are too coarse for the field's fastest rates.")
-    # That is the mean of A over the step, and a commutator. Magnus's formula takes both back out.
+    # log M / h is the mean of A over the step, plus a commutator. Magnus's formula undoes both.
     mean = 2 * total / size
     start, end = (shifted(mean, frequencies, side * size / 2) for side in (-1, 1))
     return mean - (start - 2 * mean + end) / 6 - size / 12 * (end @ start - start @ end)
