@@ -8,7 +8,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from torchdyn_torus.fields.adapter import runge_kutta
+from torchdyn_torus.fields import runge_kutta
 
 STEP = 0.1
 Field = Callable[[Tensor], Tensor]

@@ -8,7 +8,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from torch.testing import assert_close
 
 from torchdyn_torus import NoTorusWarning, TorusRegularizer, find_torus, normal_frame
-from torchdyn_torus.fields.adapter import Field, linearised
+from torchdyn_torus.fields import Field, linearised
 from torchdyn_torus.models.kernel_field import KernelField
 
 from cycle import fit, same

@@ -65,14 +65,15 @@ def test_data_that_the_model_rescales_needs_select():
 def test_collecting_leaves_the_order_of_batches_and_the_random_state():
     class Noting(Learner):
         def loss(self, x):
-            seen.append(x.cpu())
+            self.seen.append(x.cpu())
             return super().loss(x)
 
     runs = []
     for callbacks in ([], [TorusRegularizer()]):
-        seen = []
-        fit(Noting(T, network(2, 32)), *callbacks, data=loader(X, 32, shuffle=True))
-        runs.append([*seen, torch.get_rng_state()])
+        model = Noting(T, network(2, 32))
+        model.seen = []
+        fit(model, *callbacks, data=loader(X, 32, shuffle=True))
+        runs.append([*model.seen, torch.get_rng_state()])
     assert all(map(torch.equal, *runs))
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from torchdyn_torus import NormalFrameMonitor, Torus, TorusRegularizer, project
-from torchdyn_torus.fields.adapter import Field
+from torchdyn_torus.fields import Field
 from torchdyn_torus.fields.forcing import fundamental
 from torchdyn_torus.stability.report import survey
 

@@ -9,7 +9,7 @@ from lightning.pytorch.callbacks import LambdaCallback
 from torch.testing import assert_close
 
 import torchdyn_torus
-from torchdyn_torus.fields.adapter import Field
+from torchdyn_torus.fields import Field
 from torchdyn_torus.fields.stepping import SOLVERS, advance
 from torchdyn_torus.plugins import host
 
@@ -21,7 +21,7 @@ T, X = 0.1 * torch.arange(3), torch.ones(8, 3, 2)
 @pytest.mark.parametrize("solver", SOLVERS.values())
 def test_our_steps_are_torchdyns_at_torchdyns_stage_times(solver):
     node, x = neural_ode(lambda t, x, args: t.sin() * x.flip(1), solver), torch.randn(5, 2)
-    ours = advance(lambda share, y: node.vf(torch.tensor(1 + share / 2), y), x, 0.5, solver)
+    ours = advance(lambda share, y: node.vf(torch.tensor(1 + share / 2), y), x, 0.5, solver, True)
     assert_close(ours, node.trajectory(x, torch.tensor([1, 1.5]))[-1])
 
 

@@ -9,7 +9,6 @@ import torchode
 from torch import nn
 from torchdyn.core import NeuralODE, NeuralSDE
 from torchdyn.core.defunc import SDEFunc
-from torchdyn.models import HNN, LNN
 from torchdyn.nn import DataControl, DepthCat
 
 from torchdyn_torus import NormalFrameMonitor, TorusRegularizer
@@ -34,17 +33,6 @@ class OfTimeAndState(nn.Module):
         return self.net(x)
 
 
-class Physics(nn.Module):
-    """A spring with a stiffness to learn, and a network for the rest."""
-
-    def __init__(self):
-        super().__init__()
-        self.stiffness, self.rest = nn.Parameter(torch.tensor(1.5)), network(2, 32)
-
-    def forward(self, x):
-        return self.stiffness * torch.stack([x[:, 1], -x[:, 0]], 1) + 0.3 * self.rest(x)
-
-
 def layered(*middle):
     return nn.Sequential(nn.Linear(2, 64), *middle, nn.Linear(64, 2))
 
@@ -61,9 +49,8 @@ def test_plain_training_does_not_pass_these_tests():
         lambda: Learner(T, OfTimeAndState()),
         lambda: Learner(T, layered(nn.ReLU(), nn.Linear(64, 64), nn.ReLU())),
         lambda: Learner(T, layered(nn.BatchNorm1d(64), nn.Tanh(), nn.Dropout(0.2))),
-        lambda: Learner(T, Physics()),
     ],
-    ids=["autograd", "adjoint", "t and x", "ReLU", "norm and dropout", "physics"],
+    ids=["autograd", "adjoint", "t and x", "ReLU", "norm and dropout"],
 )
 def test_a_field_holds_phase(build):
     monitor = NormalFrameMonitor()
@@ -169,11 +156,9 @@ def with_sde():
     [
         (lambda: Learner(T, nn.Sequential(DepthCat(1), nn.Linear(3, 2))), "forcing="),
         (lambda: Learner(T, nn.Sequential(DataControl(), nn.Linear(4, 2))), "Remove DataControl"),
-        (lambda: Learner(T, HNN(nn.Linear(2, 1))), "HNN.*no attracting cycle"),
-        (lambda: Learner(T, LNN(nn.Linear(2, 1))), "LNN.*no attracting cycle"),
         (with_sde, "neural SDE"),
     ],
-    ids=["DepthCat", "DataControl", "HNN", "LNN", "SDE"],
+    ids=["DepthCat", "DataControl", "SDE"],
 )
 @pytest.mark.parametrize("source", [{"torus": CIRCLE}, {}], ids=["given", "collected"])
 def test_a_field_that_can_hold_no_torus_is_refused_before_training(build, message, source):

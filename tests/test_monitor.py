@@ -115,7 +115,9 @@ def test_no_torus_is_a_quiet_status(weight):
 def test_the_last_report_is_of_the_projected_weights(circle, monitor_first):
     model, monitor = Learner(T, network(2)), NormalFrameMonitor()
     callbacks = [TorusRegularizer(torus=circle, rate=0.8), monitor]
-    trainer(*callbacks[:: -1 if monitor_first else 1], max_steps=2).fit(model, loader(X))
+    trainer(*callbacks[:: -1 if monitor_first else 1], max_steps=2).fit(
+        model, loader(circle.forecast(X[:, 0], T))
+    )
     (report,) = monitor.history
     exact = normal_frame(model.net, find_torus(model.net, circle)).exponents
     assert report.exponents.tolist() == pytest.approx(exact.tolist(), abs=1e-3)
@@ -126,7 +128,8 @@ def test_the_last_report_is_of_the_projected_weights(circle, monitor_first):
 def test_a_watched_value_is_that_of_the_checkpoint(circle, tmp_path):
     saver = ModelCheckpoint(tmp_path, monitor="torus/top_exponent", mode="max")
     callbacks = [NormalFrameMonitor(), TorusRegularizer(torus=circle, every=2), saver]
-    trainer(*callbacks, max_steps=4).fit(model := Learner(T, network(2)), loader(X))
+    model = Learner(T, network(2))
+    trainer(*callbacks, max_steps=4).fit(model, loader(circle.forecast(X[:, 0], T)))
     model.load_state_dict(torch.load(saver.best_model_path, weights_only=True)["state_dict"])
     exact = normal_frame(model.net, find_torus(model.net, circle)).exponents
     assert float(saver.best_model_score) == pytest.approx(float(exact), abs=1e-3)

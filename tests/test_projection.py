@@ -19,7 +19,7 @@ from torchdyn_torus import (
     project,
 )
 from torchdyn_torus.constraints import orbits, tube
-from torchdyn_torus.fields.adapter import Field, runge_kutta
+from torchdyn_torus.fields import Field, runge_kutta
 from torchdyn_torus.fields.stepping import Stepping
 from torchdyn_torus.projection import gram
 
@@ -68,11 +68,11 @@ class Tangled(nn.Module):
 
 
 @pytest.mark.parametrize("block", [gram.BLOCK, 7000])
-def test_the_kernel_is_the_dense_gram_matrix(block, monkeypatch):
+def test_the_short_form_is_the_dense_gram_matrix(block, monkeypatch):
     monkeypatch.setattr(gram, "BLOCK", block)
     field = Field(Tangled().double())
     states, directions = torch.randn(2, 10, 2, dtype=torch.float64)
-    rows = gram.Kernel(field, states).rows(states, directions)
+    rows = gram.Gram(field, states).rows(states, directions)
     weights = list(field.weights.values())
     slopes = [
         torch.autograd.grad(field(x[None])[0] @ u, weights, materialize_grads=True)

@@ -190,7 +190,7 @@ def test_a_network_that_cannot_hold_the_torus_trains_as_without_it(regularizer):
     with pytest.warns(ProjectionWarning, match="wider or deeper"):  # noqa: PT031
         for callbacks in ([], [regularizer]):
             torch.manual_seed(0)
-            model = Learner(T, nn.Linear(3, 3))
+            model = Learner(T, nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 3)))
             trainer(*callbacks, max_steps=3).fit(model, loader(X))
             states.append(model.state_dict())
     assert same(*states)

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from torchdyn_torus import NormalFrameMonitor, SolverWarning, TorusRegularizer, project
-from torchdyn_torus.fields.adapter import Field
+from torchdyn_torus.fields import Field
 from torchdyn_torus.fields.stepping import Stepping
 from torchdyn_torus.stability.report import survey
 

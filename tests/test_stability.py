@@ -8,7 +8,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from torchdyn_torus import NoTorusError, Torus, find_torus, normal_frame, project
-from torchdyn_torus.fields.adapter import runge_kutta
+from torchdyn_torus.fields import runge_kutta
 from torchdyn_torus.geometry import spectral
 from torchdyn_torus.stability import flowlines
 

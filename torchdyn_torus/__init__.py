@@ -14,17 +14,21 @@ if TYPE_CHECKING:
     from .plugins.laplacian import LaplacianCorrection
     from .plugins.monitor import NormalFrameMonitor
     from .plugins.regularizer import TorusRegularizer
-    from .projection.projector import Projection, project
+    from .projection.projector import project
+    from .projection.report import Projection
     from .stability.newton import find_torus
     from .stability.normal import NormalFrame, normal_frame
     from .stability.report import Report
     from .training.loss import TorusLoss
+    from .training.regularizer import Regularizer, regularize
     from .waves.laplacian import apply_laplacian
     from .waves.regression import WaveRegression
     from .waves.scan import WaveScan
     from .waves.wfb import WFB
 
 _HOMES = {
+    "Regularizer": ".training.regularizer",
+    "regularize": ".training.regularizer",
     "Band": ".fitting.result",
     "Report": ".stability.report",
     "NormalFrame": ".stability.normal",
@@ -39,7 +43,7 @@ _HOMES = {
     "apply_laplacian": ".waves.laplacian",
     "NoTorusError": ".errors",
     "NoTorusWarning": ".errors",
-    "Projection": ".projection.projector",
+    "Projection": ".projection.report",
     "ProjectionWarning": ".errors",
     "SolverWarning": ".errors",
     "Torus": ".geometry.torus",
@@ -59,6 +63,7 @@ __all__ = [
     "NormalFrameMonitor",
     "Projection",
     "ProjectionWarning",
+    "Regularizer",
     "Report",
     "SolverWarning",
     "Torus",
@@ -72,6 +77,7 @@ __all__ = [
     "fit_torus",
     "normal_frame",
     "project",
+    "regularize",
 ]
 
 

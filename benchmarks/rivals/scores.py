@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchdyn_torus.fields.adapter import runge_kutta
+from torchdyn_torus.fields import runge_kutta
 
 from .cases import Case
 from systems import STEP, Field, future, orbits, spread

@@ -7,7 +7,7 @@ import typer
 from torch import Tensor
 from torch.utils.data import TensorDataset
 
-from ..fields.adapter import runge_kutta
+from ..fields import runge_kutta
 from ..plugins.regularizer import TorusRegularizer
 from . import report
 from .learner import forecast_error, train_both

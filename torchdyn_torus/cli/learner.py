@@ -20,7 +20,6 @@ from torchdyn.core import NeuralODE
 from ..errors import ProjectionWarning
 from ..plugins.entry import VARIABLE
 from ..plugins.regularizer import TorusRegularizer
-from ..projection.projector import complaint
 
 PLAIN, REGULARISED = "without the callback", "with the callback"
 WIDTH = 64
@@ -113,7 +112,7 @@ def train_both(
             trainer.fit(models[name], DataLoader(windows, BATCH, shuffle=True))
     if (projection := regularizer.projection) and projection.failure:
         raise ValueError(f"The network could not hold the torus: {projection.failure}.")
-    if projection and (message := complaint(projection)):
+    if projection and (message := projection.complaint):
         typer.echo(message)
     return models
 

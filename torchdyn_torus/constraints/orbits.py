@@ -4,34 +4,39 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from ..fields.adapter import Field
+from ..fields import Field
 from ..fields.stepping import Stepping
 from ..geometry import fourier
 from ..geometry.torus import Torus
-from .tube import Tube
+
+if TYPE_CHECKING:
+    from .tube import Tube
 
 # Orbits that start on the torus, and orbits that start on the tube's wall.
 ON_TORUS = 113
 ON_WALL = 32
-# The former start at the multiples of this vector, by dimension. Over that lattice each mode below
-# the order 15 (7 with three angles) averages to zero, so a wobble of phase is not taken for drift.
+# Orbits on the torus start at the multiples of this vector, by dimension. Over that lattice each
+# mode below the order 15 (7 with three angles) averages to zero, so no wobble is taken for drift.
 LATTICE = {1: (1,), 2: (1, 15), 3: (1, 54, 91)}
-# They run for this many turns of the typical motion, or this many times 1/γ if that is longer.
+# Orbits run for this many turns of the typical motion, or this many times 1/γ if that is longer.
 TURNS = 4
 DECAYS = 8
 # The angle that the fastest motion covers in a step. Runge–Kutta then errs in frequency by
 # 0.15⁴/120, four parts in a million.
 STEP_ANGLE = 0.15
+# The most solver steps of an orbit, and the stops at which its state is read.
 MAX_STEPS = 2048
 STOPS = 16
 # The size of the offsets whose decay is measured: small for the torus, and large for float32.
 NUDGE = 3e-3
-# They run for this many times 1/γ. The slowest direction has taken over by the last few stops.
+# The time over which offsets decay, in units of 1/γ, and the last stops, at which the slowest
+# direction has taken over.
 SORTING = 10
 SORTED = 6
 
@@ -52,17 +57,14 @@ class Orbits:
     distance: float
     furthest: float
 
-
-def follow(
-    field: Field, tubes: Sequence[Tube], stepping: Stepping | None, lengthen: int = 1
-) -> Orbits:
-    """Integrate in each tube with these steps, or with steps too fine to matter."""
-    each = [_follow(field, tube, stepping, lengthen) for tube in tubes]
-    worst = torch.tensor([(one.relative, one.distance, one.furthest) for one in each]).amax(0)
-    return Orbits(torch.cat([one.drift for one in each]), *worst.tolist())
+    @classmethod
+    def together(cls, each: Sequence["Orbits"]) -> "Orbits":
+        """The drifts of several attractors' orbits in a row, and the worst of the other figures."""
+        worst = torch.tensor([(one.relative, one.distance, one.furthest) for one in each]).amax(0)
+        return cls(torch.cat([one.drift for one in each]), *worst.tolist())
 
 
-def attraction(field: Field, tube: Tube, stepping: Stepping | None) -> float:
+def attraction(field: Field, tube: "Tube", stepping: Stepping | None) -> float:
     """The rate at which the slowest of small offsets from the torus shrink, by power iteration."""
     leg = _Leg.of(field, tube, stepping, SORTING / tube.rate)
     times = leg.duration * torch.arange(STOPS + 1).double()
@@ -93,7 +95,7 @@ class _Leg:
 
     @classmethod
     def of(
-        cls, field: Field, tube: Tube, stepping: Stepping | None, total: float, lengthen: int = 1
+        cls, field: Field, tube: "Tube", stepping: Stepping | None, total: float, lengthen: int = 1
     ) -> "_Leg":
         stepping = stepping or exact_stepping(tube.torus, tube.rate)
         steps = lengthen * math.ceil(min(total / stepping.size, MAX_STEPS) / STOPS)
@@ -104,13 +106,14 @@ class _Leg:
         return self.steps * self.stepping.size
 
     def __call__(self, states: Tensor) -> Tensor:
-        x = (states * self.unit).to(self.field.device, self.field.dtype)
+        x = self.field.native(states * self.unit)
         for _ in range(self.steps):
             x = self.field.advance(x, self.stepping)
         return x.cpu().double() / self.unit
 
 
-def _follow(field: Field, tube: Tube, stepping: Stepping | None, lengthen: int) -> Orbits:
+def follow(field: Field, tube: "Tube", stepping: Stepping | None, lengthen: int) -> Orbits:
+    """Integrate in the tube with these steps, or with steps too fine to matter."""
     torus, total = tube.torus, max(TURNS * math.tau / tube.speed, DECAYS / tube.rate)
     leg = _Leg.of(field, tube, stepping, total, lengthen)
     starts = torch.arange(ON_TORUS).double().outer(torch.tensor(LATTICE[torus.dim]).double())

@@ -7,17 +7,20 @@ import torch
 from scipy.linalg import null_space
 from torch import Tensor
 
+from ..fields import Field, Stepping
 from ..fields.forcing import CLOCK
 from ..geometry import fourier
 from ..geometry.torus import Torus, left_inverse
+from . import orbits
 from .smoothing import smoothed
 
 # Phases at which the torus's geometry is computed once, by dimension.
 POOL = {1: 2048, 2: 4096, 3: 8192}
-# The tube stays within this share of the distance at which it would fold onto itself.
+# The tube stays within this share of the distance at which it would fold onto itself, which is
+# measured against so many points of the torus.
 REACH_SHARE = 0.5
 REACH_POINTS = 512
-# It is never narrowed to less than this share of its radius.
+# The narrowest that a tube gets, as a share of its radius.
 NARROWEST = 0.1
 # Detail along a cycle is smoothed away below this share of the radius.
 BLUR = 0.2
@@ -45,7 +48,7 @@ class Geometry:
 
 
 class Tube:
-    """Sets a field near a torus.
+    """The `Constraint` that makes a torus invariant, and attracting at an imposed rate.
 
     At an offset v normal to the torus, the target is f(K + v) = DK ω + (Ṗ − γP) v, where P
     projects on the normal space. So v turns with that space and shrinks at the rate γ, and the
@@ -54,12 +57,21 @@ class Tube:
 
     Attributes:
         free: The directions in θ that leave a forcing's clock as it is, (dim, free).
-        directions: The number of normal directions that offsets lie in.
         here: The geometry at a pool of phases.
         rate: γ.
     """
 
-    def __init__(self, torus: Torus, radius: float, rate: float | None, forced: bool) -> None:
+    imposed = True
+
+    def __init__(
+        self,
+        torus: Torus,
+        radius: float,
+        rate: float | None,
+        forced: bool,
+        frequency_error: float = 0.0,
+    ) -> None:
+        self.frequency_error = frequency_error
         torus = torus if forced else smoothed(torus, BLUR * radius)
         self.torus, self.radius, self.forced = torus, radius, forced
         self.unit, self.speed = torus.unit, torus.speed
@@ -111,6 +123,15 @@ class Tube:
         places, offsets = self._offsets(count, generator, 1.0)
         states = (self.here.states[places] + offsets) * self.unit
         return states, self.here.tangents[places] * self.unit[:, None]
+
+    def distance(self, states: Tensor) -> Tensor:
+        return self.torus.distance(states)
+
+    def follow(self, field: Field, stepping: Stepping | None, lengthen: int) -> orbits.Orbits:
+        return orbits.follow(field, self, stepping, lengthen)
+
+    def attraction(self, field: Field, stepping: Stepping | None) -> float:
+        return orbits.attraction(field, self, stepping)
 
     def _targets(
         self, places: Tensor, offsets: Tensor, step: float | None

@@ -11,15 +11,48 @@ from torch import Tensor
 from ..errors import NoTorusError
 from .recordings import Recording
 
-# Times here are in radians of the typical motion. Gaps between nodes are at most the `widest`
-# that is asked for, and samples closer than this share of it are averaged.
+# Samples are averaged where they are closer than this share of the widest gap between nodes.
 CLOSEST = 0.2
-# A recording is broken at a gap of more than this.
+# A recording is broken into stretches at gaps of more than so many radians of the typical motion.
 BREAK = 3.0
 # The typical speed is measured over the lag in which the state travels this share of its spread.
 TRAVEL = 0.5
 # A value this many spreads from the median of its neighbours is left out.
 WILD = 1.5
+# A channel is constant if its spread is under this share of its mean: no more than rounding.
+CONSTANT = 1e-12
+
+
+@dataclass(frozen=True)
+class Standardised:
+    """Recordings whose channels have mean 0 and spread 1, and whose typical error is 1.
+
+    Attributes:
+        center, scale: What was subtracted from each channel, and what it was then divided by.
+        rate: The typical speed of these states, in radians per unit of time.
+    """
+
+    recordings: list[Recording]
+    center: Tensor
+    scale: Tensor
+    rate: float
+
+    @classmethod
+    def of(cls, recordings: list[Recording], unscaled: int = 0) -> "Standardised":
+        """The last `unscaled` channels stay as they are, and a constant one is only centred."""
+        states = torch.cat([recording.states for recording in recordings])
+        center = states.nanmean(0)
+        scale = (states - center).square().nanmean(0).sqrt()
+        scale = scale.where(scale > CONSTANT * center.abs(), 1)
+        center[len(center) - unscaled :], scale[len(scale) - unscaled :] = 0, 1
+        error = torch.cat([recording.errors for recording in recordings]).nanmedian(0).values
+        recordings = [
+            Recording(part.times, (part.states - center) / scale, part.errors / error)
+            for part in recordings
+        ]
+        if not 0 < (rate := _typical_rate(recordings)) < math.inf:
+            raise NoTorusError("The states do not move.")
+        return cls(recordings, center, scale, rate)
 
 
 @dataclass(frozen=True)
@@ -27,30 +60,30 @@ class Nodes:
     """Nodes in order of stretch, then of time.
 
     Attributes:
-        times: (nodes,).
+        times: (nodes,), in radians since their recording began.
         values: (nodes, state), interpolated where nothing was observed.
         weights: Inverse variances relative to a typical sample's, 0 where there is none.
         stretch_index: The unbroken stretch that each node is in.
+        origins: The first time of each node's recording, in the data's own unit.
     """
 
     times: Tensor
     values: Tensor
     weights: Tensor
     stretch_index: Tensor
+    origins: Tensor
 
     @classmethod
-    def of(cls, recordings: list[Recording], rate: float, widest: float, most: int) -> "Nodes":
-        """The starts of the recordings, where the transients are, up to so many nodes in all."""
-        stretches = [
-            part for recording in recordings for part in _stretches(recording, rate, widest)
-        ]
+    def of(cls, data: Standardised, widest: float, most: int) -> "Nodes":
+        """The first `most` nodes of the recordings, with gaps of at most `widest` radians."""
+        stretches = [part for one in data.recordings for part in _stretches(one, data.rate, widest)]
         if not stretches:
             raise NoTorusError("The samples are too far apart to follow the motion between them.")
         columns = [torch.from_numpy(np.concatenate(part)) for part in zip(*stretches, strict=True)]
         lengths = torch.tensor([len(times) for times, *_ in stretches], dtype=torch.long)
         stretch_index = torch.arange(len(lengths)).repeat_interleave(lengths)
-        times, values, weights = (column[:most] for column in columns)
-        return cls(times, values, weights, stretch_index[:most])
+        times, values, weights, origins = (column[:most] for column in columns)
+        return cls(times, values, weights, stretch_index[:most], origins)
 
     def pieces(self, duration: float) -> tuple[Tensor, Tensor]:
         """The nodes of even pieces of at most this duration as rows, and which are not padding."""
@@ -66,7 +99,7 @@ class Nodes:
         return rows, places < sizes[:, None]
 
 
-def typical_rate(recordings: list[Recording]) -> float:
+def _typical_rate(recordings: list[Recording]) -> float:
     """The speed of standardised states, over a lag long enough that noise adds little to it."""
     rate, lag = math.nan, 1
     while usable := [recording for recording in recordings if len(recording.times) > lag]:
@@ -106,5 +139,6 @@ def _stretches(recording: Recording, rate: float, widest: float) -> list[tuple[n
         ]
         spaced = np.zeros((len(grid), len(values)))
         spaced[places] = weights[part]
-        stretches.append((grid, np.stack(values, 1), spaced))
+        origins = np.full_like(grid, float(recording.times[0]))
+        stretches.append((grid, np.stack(values, 1), spaced, origins))
     return stretches

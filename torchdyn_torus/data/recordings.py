@@ -24,12 +24,16 @@ class Recording:
 
 @dataclass(frozen=True)
 class Layout:
-    """How the user's `x` was laid out, so that answers can be laid out the same way."""
+    """How the user's `x` was laid out, so that answers can be laid out the same way.
+
+    Attributes:
+        state_shape: The shape of one state: () for a scalar. A `Recording` holds it flattened.
+    """
 
     count: int
     listed: bool
     batched: bool
-    scalar: bool
+    state_shape: tuple[int, ...]
     dates: Dates
 
     def split_times(self, t: Any) -> list[Tensor]:
@@ -48,7 +52,7 @@ class Layout:
 
     def join(self, rows: Tensor, lengths: list[int]) -> Tensor | list[Tensor]:
         """The states (samples, state) of recordings of these lengths, laid out like `x`."""
-        states = list((rows[:, 0] if self.scalar else rows).split(lengths))
+        states = list(rows.reshape(len(rows), *self.state_shape).split(lengths))
         if self.listed or len({len(state) for state in states}) > 1:
             return states
         return torch.stack(states) if self.batched else states[0]
@@ -61,18 +65,18 @@ def read(t: Any, x: Any, sigma: Any = None) -> tuple[list[Recording], Layout]:
     if whole is None:
         states = [_as_tensor(part, "x") for part in x]
     else:
-        states = list(whole) if whole.ndim == 3 else [whole]
-    if not states or any(part.ndim not in (1, 2) or not part.numel() for part in states):
+        states = list(whole) if whole.ndim >= 3 else [whole]
+    if not states or any(not part.ndim or not part.numel() for part in states):
         shape = [tuple(part.shape) for part in states[:3]] if whole is None else tuple(whole.shape)
         raise ValueError(
-            f"x has shape {shape}. Expected (time,), (time, state), (batch, time, state) or a "
+            f"x has shape {shape}. Expected (time,), (time, state), (batch, time, *state) or a "
             "list of recordings, none of them empty."
         )
     if len({part.shape[1:] for part in states}) > 1:
         raise ValueError("The recordings in x differ in channels. Fill missing ones with NaN.")
-    batched = whole is not None and whole.ndim == 3
+    batched = whole is not None and whole.ndim >= 3
     dates = Dates.of(list(t) if _is_list_of_arrays(t) else [t])
-    layout = Layout(len(states), listed, batched, states[0].ndim == 1, dates)
+    layout = Layout(len(states), listed, batched, tuple(states[0].shape[1:]), dates)
     times = layout.split_times(t)
     recordings = []
     for when, state, error in zip(times, states, _errors(sigma, states, whole), strict=True):
@@ -129,7 +133,7 @@ def _errors(sigma: Any, states: list[Tensor], whole: Tensor | None) -> list[Tens
     try:
         if whole is not None:
             errors = _as_tensor(sigma, "sigma").broadcast_to(whole.shape)
-            return list(errors) if whole.ndim == 3 else [errors]
+            return list(errors) if whole.ndim >= 3 else [errors]
         parts = sigma if _is_list_of_arrays(sigma) else [sigma] * len(states)
         if len(parts) == len(states):
             pairs = zip(parts, states, strict=True)
@@ -144,7 +148,7 @@ def _errors(sigma: Any, states: list[Tensor], whole: Tensor | None) -> list[Tens
 
 def _mismatch(times: int, x: Tensor) -> str:
     message = f"x has shape {tuple(x.shape)} but t has {times} times."
-    if x.ndim == 3 and len(x) == times:
+    if x.ndim >= 3 and len(x) == times:
         return (
             f"{message} Expected (batch, time, state); torchdyn returns time first, so pass "
             "x.transpose(0, 1)."

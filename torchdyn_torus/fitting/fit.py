@@ -12,6 +12,7 @@ from ..data import overlaps
 from ..data.recordings import Recording, read
 from ..errors import NoTorusError
 from ..geometry.torus import MAX_DIM, Torus, as_frequencies
+from ..numerics import full_precision
 from . import aliases, channels, modes, selection
 from .model import Model
 from .observability import best_torus
@@ -25,7 +26,7 @@ MIN_SAMPLES = 24
 
 
 @torch.no_grad()
-@torch.autocast("cpu", enabled=False)
+@full_precision()
 def fit_torus(
     t: Any,
     x: Any,

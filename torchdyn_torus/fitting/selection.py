@@ -139,7 +139,7 @@ def _rejection_reason(search: Search, candidate: Candidate, evidence: Evidence) 
         return (
             f"the states move off the best torus in a predictable way, by {evidence.departure:.2g} "
             "of their spread. That happens with transients, chaos, decay and families of orbits. "
-            "If the recordings settle on an oscillation, pass their settled parts."
+            "If the recordings settle on an oscillation, the regulariser can learn how they do."
         )
     unequal = model.size(_amplitude_variance(model, search.train[inliers(model, search.train)]))
     if unequal > MAX_DEPARTURE["long"]:

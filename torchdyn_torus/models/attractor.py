@@ -1,4 +1,4 @@
-"""What a field is projected onto: a torus that it can hold, and what is known of the way there."""
+"""A steady torus that a field can hold, and what is known of the way there."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -6,7 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..constraints.tube import clock_mode
+from ..constraints.basin import Basin
+from ..constraints.constraint import Constraint
+from ..constraints.tube import Tube, clock_mode
 from ..errors import NoTorusError
 from ..fields.forcing import CLOCK
 from ..geometry import fourier
@@ -15,6 +17,7 @@ from ..geometry.frames import orthonormal
 from ..geometry.torus import Torus
 from .kernel_field import KernelField
 
+# The default radius of a tube, in units of the torus's spread.
 RADIUS = 0.1
 # How far a torus's clock may be from the forcing's, in size and in frequency.
 CLOCK_TOLERANCE = 0.01
@@ -26,22 +29,26 @@ class Attractor:
 
     Attributes:
         forced: Whether its last channels are a clock.
-        doubt: The relative error of its frequencies, or 0 where that is not known.
+        frequency_error: The relative error of its frequencies, or 0 where that is not known.
         rate: The slowest rate at which transients were seen to decay, or None.
-        transients: Their law and the states that they start from, or None.
+        transients: Their kernel field and the states that they start from, or None.
     """
 
     torus: Torus
     radius: float
     forced: bool
-    doubt: float = 0.0
+    frequency_error: float = 0.0
     rate: float | None = None
     transients: tuple[KernelField, Tensor] | None = None
 
     @classmethod
     @torch.no_grad()
     def of(
-        cls, torus: Torus, forcing: float | None, radius: float = RADIUS, doubt: float = 0.0
+        cls,
+        torus: Torus,
+        forcing: float | None,
+        radius: float = RADIUS,
+        frequency_error: float = 0.0,
     ) -> "Attractor":
         """With a copy of the torus, or a `NoTorusError` if no field can hold it."""
         torus = Torus.from_series(torus.frequencies, torus.wavevectors, torus.coefficients)
@@ -49,11 +56,28 @@ class Attractor:
             _set_clock(torus, forcing)
         if reason := obstruction(torus):
             raise NoTorusError(reason)
-        return cls(torus, radius, forcing is not None, doubt)
+        return cls(torus, radius, forcing is not None, frequency_error)
+
+    def constraint(self, rate: float | None, radius: float | None) -> Constraint:
+        """What a field is asked to do. The given rate serves only where none was measured."""
+        tube = (
+            self.torus,
+            radius or self.radius,
+            self.rate or rate,
+            self.forced,
+            self.frequency_error,
+        )
+        return Tube(*tube) if self.transients is None else Basin(*self.transients, *tube)
 
     def state_dict(self) -> dict[str, Any]:
-        transients = self.transients and (vars(self.transients[0]), self.transients[1])
-        return vars(self) | {"torus": self.torus.state_dict(), "transients": transients}
+        return {
+            "torus": self.torus.state_dict(),
+            "radius": self.radius,
+            "forced": self.forced,
+            "doubt": self.frequency_error,
+            "rate": self.rate,
+            "transients": self.transients and (vars(self.transients[0]), self.transients[1]),
+        }
 
     @classmethod
     def from_state_dict(cls, state: dict[str, Any]) -> "Attractor":

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -16,16 +16,19 @@ from ..errors import NoTorusError
 from ..fields.forcing import CLOCK, with_clock
 from ..fitting.fit import TorusFit, fit_torus
 from ..geometry.torus import as_frequencies
+from ..numerics import full_precision
 from .attractor import Attractor
+from .dynamics import Dynamics
 from .settling import settle
 from .suitability import check_suitable, frequency_error, tube_radius
 
 # Recordings may hold transients when they typically start this many residuals from their fit.
 OFF_AT_START = 2.0
-# Recordings fall into groups where a gap is this many times the usual one to a neighbour, and
-# this share of the spread. So many states of each are compared, among so many recordings.
+# Recordings fall into groups at gaps of this many times the usual one to a neighbour, and of this
+# share of the spread at least.
 GAP = 3.0
 LEAST_GAP = 0.15
+# The states that are compared in all, the most recordings that they are from, and the most groups.
 PROBES = 4096
 MAX_GROUPED = 1024
 MAX_ATTRACTORS = 4
@@ -33,29 +36,29 @@ MAX_ATTRACTORS = 4
 WITNESSES = 3
 
 
-@dataclass(frozen=True)
-class Findings:
-    """Attractors, the main one first.
-
-    Attributes:
-        fit: The main one's fit, unless a law of the transients took its place.
-        keep: States at which a field should stay as it is, unless they are near an attractor.
-    """
-
-    attractors: list[Attractor]
-    fit: TorusFit | None = None
-    keep: Tensor | None = None
-
-
 @torch.no_grad()
-@torch.autocast("cpu", enabled=False)
-def identify(t: Any, x: Any, forcing: float | None, options: Mapping[str, Any]) -> Findings:
-    """What the data supports, or a `NoTorusError`. `options` are those of `fit_torus`."""
-    recordings = read(t, x, options["sigma"])[0]
-    if forcing is not None:
-        recordings = [_clocked(recording, forcing) for recording in recordings]
+@full_precision()
+def identify(t: Any, x: Any, forcing: float | None, options: Mapping[str, Any]) -> Dynamics:
+    """What the data supports, or the reason why it is no torus. `options` are `fit_torus`'s."""
+    recordings, layout = read(t, x, options["sigma"])
     try:
-        whole = _single(recordings, forcing, options, (t, x) if forcing is None else None)
+        if forcing is None:
+            found = _attractors(recordings, None, options, (t, x))
+        else:
+            found = _attractors([_clocked(one, forcing) for one in recordings], forcing, options)
+    except NoTorusError as error:
+        found = Dynamics(reason=str(error))
+    return replace(found, recordings=recordings, state_shape=layout.state_shape)
+
+
+def _attractors(
+    recordings: list[Recording],
+    forcing: float | None,
+    options: Mapping[str, Any],
+    given: tuple[Any, Any] | None = None,
+) -> Dynamics:
+    try:
+        whole = _single(recordings, forcing, options, given)
     except NoTorusError:
         if found := _by_group(recordings, forcing, options):
             return found
@@ -76,7 +79,7 @@ def _single(
     forcing: float | None,
     options: Mapping[str, Any],
     given: tuple[Any, Any] | None = None,
-) -> Findings:
+) -> Dynamics:
     """One attractor. `given` is the same data as the user laid it out, which the fit then keeps."""
     if given is None:
         t, x, sigma = as_arguments(recordings)
@@ -90,7 +93,7 @@ def _single(
     if _has_transients(fit, recordings) and (found := _settled(recordings, forcing, options, fit)):
         return found
     check_suitable(fit)
-    return Findings(
+    return Dynamics(
         [Attractor.of(fit.torus, forcing, tube_radius(fit), frequency_error(fit))], fit, fit.states
     )
 
@@ -100,7 +103,7 @@ def _settled(
     forcing: float | None,
     options: Mapping[str, Any],
     fit: TorusFit | None,
-) -> Findings | None:
+) -> Dynamics | None:
     with suppress(NoTorusError):
         attractor = settle(overlaps.join(recordings, options["shared_clock"])[0], forcing, fit)
         torus = attractor.torus
@@ -111,7 +114,7 @@ def _settled(
             if len(held) != torus.dim:
                 return None
             torus.frequencies[torus.frequencies.argsort()] = held.sort().values
-        return Findings([attractor])
+        return Dynamics([attractor])
     return None
 
 
@@ -130,7 +133,7 @@ def _clocked(recording: Recording, forcing: float) -> Recording:
 
 def _by_group(
     recordings: list[Recording], forcing: float | None, options: Mapping[str, Any]
-) -> Findings | None:
+) -> Dynamics | None:
     """An attractor for each group of recordings that has one, provided that the largest has."""
     groups, found = _groups(overlaps.join(recordings, options["shared_clock"])[0]), []
     if len(groups) < 2:
@@ -142,7 +145,7 @@ def _by_group(
         if not found:
             return None
     keep = torch.cat([recording.states for recording in recordings])
-    return Findings([part.attractors[0] for part in found], found[0].fit, keep)
+    return Dynamics([part.attractors[0] for part in found], found[0].fit, keep)
 
 
 def _groups(recordings: list[Recording]) -> list[list[Recording]]:

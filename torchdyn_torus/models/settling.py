@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..data.recordings import Recording
 from ..errors import NoTorusError
-from ..fields.adapter import Field
+from ..fields import Field, precise
 from ..fitting.fit import TorusFit
 from ..geometry import fourier
 from ..geometry.torus import Torus
@@ -62,7 +62,7 @@ def settle(recordings: list[Recording], forcing: float | None, fit: TorusFit | N
         if agreed.values.max() < AGREEMENT:
             torus.frequencies.copy_(fit.torus.frequencies[agreed.indices])
             error = frequency_error(fit)
-    attractor = Attractor.of(torus, forcing, doubt=error)
+    attractor = Attractor.of(torus, forcing, frequency_error=error)
     return replace(attractor, rate=rate, transients=(shooting.field, starts))
 
 
@@ -73,7 +73,7 @@ def _main_torus(kernel_field: KernelField, ends: Tensor) -> tuple[Torus, float]:
     standard = replace(
         kernel_field, center=0 * kernel_field.center, scale=torch.ones_like(kernel_field.scale)
     )
-    with Field(standard).precise(example_of(start)) as field:
+    with precise(Field(standard), example_of(start)) as field:
         torus = search(field, start, EFFORT)
         rate = -float(measure(field, torus, EFFORT).exponents[0])
     torus.coefficients.mul_(kernel_field.scale)[0] += kernel_field.center

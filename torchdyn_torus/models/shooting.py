@@ -11,7 +11,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from ..data.nodes import Nodes, typical_rate
+from ..data.nodes import Nodes, Standardised
 from ..data.recordings import Recording
 from ..errors import NoTorusError
 from ..fields.forcing import CLOCK
@@ -66,25 +66,16 @@ class ShootingFit:
 def shoot(recordings: list[Recording], forcing: float | None) -> ShootingFit:
     """The kernel field of these recordings, in their own units."""
     states = torch.cat([recording.states for recording in recordings])
-    center = states.nanmean(0)
-    scale = (states - center).square().nanmean(0).sqrt()
-    if forcing is not None:
-        center[-CLOCK:], scale[-CLOCK:] = 0, 1
-    if len(scale) > MAX_CHANNELS or not scale.all():
+    varies = (states - states.nanmedian(0).values).nan_to_num().any(0)
+    if len(varies) > MAX_CHANNELS or not varies.all():
         raise NoTorusError(
             f"A kernel field is fitted to at most {MAX_CHANNELS} channels, none constant."
         )
-    error = torch.cat([recording.errors for recording in recordings]).nanmedian(0).values
-    recordings = [
-        Recording(part.times, (part.states - center) / scale, part.errors / error)
-        for part in recordings
-    ]
-    rate = typical_rate(recordings)
-    if not 0 < rate < math.inf:
-        raise NoTorusError("The states do not move.")
+    data = Standardised.of(recordings, unscaled=CLOCK * (forcing is not None))
+    center, scale, rate = data.center, data.scale, data.rate
 
     def posed(widest: float) -> _Problem:
-        nodes = Nodes.of(recordings, rate, widest, MAX_VALUES // len(scale))
+        nodes = Nodes.of(data, widest, MAX_VALUES // len(scale))
         return _Problem(nodes, forcing and forcing / rate)
 
     problem = posed(WIDEST)

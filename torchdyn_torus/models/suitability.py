@@ -19,13 +19,14 @@ def check_suitable(fit: TorusFit) -> None:
     if fit.transient > MAX_TRANSIENT:
         raise NoTorusError(
             f"The recordings hold transients: they start {fit.transient:.2g} of their spread "
-            "further from the torus than they end. Pass only their settled parts."
+            "further from the torus than they end. Their decay could not be learned; longer "
+            "recordings, or more of them, may show it."
         )
     if fit.departure > MAX_DEPARTURE[fit.kind]:
         raise NoTorusError(
             f"The states move off the torus in a predictable way, by {fit.departure:.2g} of their "
             "spread, and a network held to the torus would lose that motion. If it is a transient, "
-            "pass only the settled parts of the recordings."
+            "longer recordings, or more of them, may show its decay."
         )
 
 

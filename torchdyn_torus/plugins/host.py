@@ -1,6 +1,6 @@
 """What the callbacks rely on in Lightning and torchdyn. tests/test_host.py checks each fact."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -9,7 +9,8 @@ import pytorch_lightning
 import torch
 from torch import Tensor, nn
 
-from ..fields.adapter import Field, is_neural_ode
+from ..fields import Field, is_neural_ode
+from ..training.processes import Processes
 
 if TYPE_CHECKING:
     _Older = object
@@ -31,22 +32,17 @@ Trainer = lightning.pytorch.Trainer
 
 # Strategies under which no process holds all of a field's weights.
 SHARDED = {"FSDPStrategy", "XLAFSDPStrategy", "DeepSpeedStrategy", "ModelParallelStrategy"}
+AVERAGERS = {"WeightAveraging", "StochasticWeightAveraging"}
 STOCHASTIC = (
     "The model is a neural SDE, whose noise makes its phase diffuse, so that no torus is "
     "invariant. Use a NeuralODE."
 )
-Value = TypeVar("Value")
 Twin = TypeVar("Twin", bound=Callback)
 
 
 def is_a(candidate: object, names: set[str]) -> bool:
     """`isinstance` by the names of classes, which the two namespaces share."""
     return any(kind.__name__ in names for kind in type(candidate).__mro__)
-
-
-def check_every(every: int | None) -> None:
-    if every is not None and every < 1:
-        raise ValueError(f"every is {every}. Pass a positive number of steps, or leave it out.")
 
 
 def check_unsharded(trainer: Trainer) -> None:
@@ -57,12 +53,8 @@ def check_unsharded(trainer: Trainer) -> None:
         )
 
 
-def gathered(trainer: Trainer, value: Value) -> list[Value]:
-    """The value of each process, in order of rank."""
-    values = [value] * trainer.world_size
-    if trainer.world_size > 1:
-        torch.distributed.all_gather_object(values, value)
-    return values
+def processes(trainer: Trainer) -> Processes:
+    return Processes(trainer.global_rank, trainer.world_size)
 
 
 def find_field(model: nn.Module, choice: str | nn.Module | None) -> nn.Module:
@@ -138,19 +130,6 @@ def _scaler(trainer: Trainer) -> Any:
     return getattr(trainer.precision_plugin, "scaler", None)
 
 
-def reaches(loss: Tensor, weights: Sequence[Tensor]) -> bool:
-    """Whether `loss.backward()` would give any of these weights a gradient."""
-    wanted, pending, seen = set(map(id, weights)), [loss.grad_fn], set()
-    while pending:
-        node = pending.pop()
-        if node is not None and node not in seen:
-            if id(getattr(node, "variable", None)) in wanted:
-                return True
-            seen.add(node)
-            pending += [parent for parent, _ in node.next_functions]
-    return False
-
-
 def is_last_step(trainer: Trainer, ahead: int = 0) -> bool:
     """Whether training is known to end with this batch, once it has taken `ahead` more steps."""
     last_epoch = trainer.current_epoch + 1 == trainer.max_epochs and trainer.is_last_batch
@@ -162,20 +141,43 @@ def watchers(trainer: Any, keys: tuple[str, ...]) -> list[Any]:
     return [other for other in trainer.callbacks if getattr(other, "monitor", None) in keys]
 
 
-def is_patience_ending(trainer: Any) -> bool:
-    """Whether an `EarlyStopping` would end the run if its next check showed no gain."""
+def may_end(trainer: Any) -> bool:
+    """Whether the run ends with this batch, or an `EarlyStopping` would end it on a poor score."""
     stoppers = (other for other in trainer.callbacks if is_a(other, {"EarlyStopping"}))
-    return any(0 < other.wait_count >= other.patience - 1 for other in stoppers)
+    impatient = any(0 < other.wait_count >= other.patience - 1 for other in stoppers)
+    return impatient or is_ending(trainer)
 
 
-def follow_averagers(trainer: Any, callback: Callback) -> None:
-    """Have this callback's hooks run after those of the callbacks that average weights."""
-    averagers = {"WeightAveraging", "StochasticWeightAveraging"}
-    places = [i for i, other in enumerate(trainer.callbacks) if is_a(other, averagers)]
-    if places and trainer.callbacks.index(callback) < places[-1]:
-        # A new list, since Lightning is going through the old one.
-        others = [other for other in trainer.callbacks if other is not callback]
-        trainer.callbacks = [*others[: places[-1]], callback, *others[places[-1] :]]
+def is_ending(trainer: Any) -> bool:
+    """Whether the run ends with this batch, by its limits or on request."""
+    return is_last_step(trainer) or (trainer.should_stop and trainer.fit_loop._can_stop_early)
+
+
+def averages(trainer: Any) -> bool:
+    """Whether a callback keeps an average of the weights."""
+    return any(is_a(other, AVERAGERS) for other in trainer.callbacks)
+
+
+def put_first(trainer: Any, kind: type[Callback]) -> None:
+    """Have the hooks of these callbacks run before all others but those that average weights."""
+    # A new list, since Lightning is going through the old one.
+    trainer.callbacks = sorted(
+        trainer.callbacks,
+        key=lambda other: (not is_a(other, AVERAGERS), not isinstance(other, kind)),
+    )
+
+
+def save_last_again(trainer: Any, outdated: bool) -> None:
+    """Write the checkpoints that stand for the end of the run, where they lack its final weights.
+
+    `outdated` says that those of the last step do. One that was kept for its score stays as scored.
+    """
+    for saver in (other for other in trainer.callbacks if is_a(other, {"ModelCheckpoint"})):
+        current = saver._last_global_step_saved == trainer.global_step
+        paths = [saver.best_model_path] * (current and outdated and saver.monitor is None)
+        paths += [saver.last_model_path] * (saver.save_last is True and (outdated or not current))
+        for path in filter(None, paths):
+            trainer.save_checkpoint(path, saver.save_weights_only)
 
 
 def averaged(trainer: Any, model: nn.Module, part: nn.Module) -> nn.Module:
@@ -206,7 +208,9 @@ def is_check_due(trainer: Trainer, keys: tuple[str, ...]) -> bool:
 
 def log(trainer: Trainer, metrics: dict[str, float]) -> None:
     """Report metrics from any hook, which `LightningModule.log` does not allow."""
-    trainer.callback_metrics.update({key: torch.tensor(value) for key, value in metrics.items()})
+    trainer.callback_metrics.update(
+        {key: torch.tensor(value, device="cpu") for key, value in metrics.items()}
+    )
     for logger in trainer.loggers:
         logger.log_metrics(metrics, step=trainer.global_step)
 

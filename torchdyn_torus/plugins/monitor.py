@@ -9,19 +9,21 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..fields.adapter import Field
+from ..fields import Field
 from ..fields.forcing import fundamental, with_clock
 from ..fields.stepping import check_stepping
 from ..geometry.torus import Torus
+from ..numerics import full_precision
 from ..stability.report import Report, survey
+from ..training.run import Run
+from ..training.settings import check_every
 from ..training.solves import SolverWatch, without_loss_column
 from . import host
-from .keeper import Keeper
 from .regularizer import TorusRegularizer
 
 METRICS = ("torus/found", "torus/top_exponent", "torus/frequency_drift", "torus/invariance")
-# By default the first report comes after this many steps, and the later ones are spaced to take
-# this share of the training time. The last report comes on top.
+# By default the first report comes after `FIRST_STEP` steps, and the later ones are spaced to take
+# a `SHARE` of the training time. The last report comes on top.
 FIRST_STEP = 20
 SHARE = 0.06
 
@@ -54,7 +56,7 @@ class NormalFrameMonitor(host.Callback):
         step: float | None = None,
         solver: str | None = None,
     ) -> None:
-        host.check_every(every)
+        check_every(every)
         check_stepping(step, solver)
         self._forcing, self._steps = fundamental(forcing), (step, solver)
         self.start, self.every, self._choice = start, every, field
@@ -69,7 +71,7 @@ class NormalFrameMonitor(host.Callback):
 
     def setup(self, trainer: Any, pl_module: nn.Module, stage: str) -> None:
         self._watch, self._training = None, False
-        host.follow_averagers(trainer, self)
+        host.put_first(trainer, TorusRegularizer)
         if stage == "fit" and not self.supplied:
             host.check_unsharded(trainer)
 
@@ -97,7 +99,7 @@ class NormalFrameMonitor(host.Callback):
     def on_train_batch_start(self, trainer: host.Trainer, *_: Any) -> None:
         if not self._training or self._watch is None:
             return
-        if self._keeper is None:
+        if self._run is None:
             self._watch.open()
             self._hooks.callback(self._watch.close)
         wanted = self._seen is None or self._watched or trainer.global_step + 1 >= self._next
@@ -114,9 +116,8 @@ class NormalFrameMonitor(host.Callback):
         self._hooks.close()
         if not self._training:
             return
-        if (self._watched and host.is_check_due(trainer, METRICS)) or (
-            trainer.global_step >= self._next and not host.is_last_step(trainer)
-        ):
+        checked = self._watched and host.processes(trainer).any(host.is_check_due(trainer, METRICS))
+        if checked or (trainer.global_step >= self._next and not host.is_last_step(trainer)):
             self._report(trainer)
 
     def on_validation_start(self, trainer: host.Trainer, pl_module: nn.Module) -> None:
@@ -125,8 +126,6 @@ class NormalFrameMonitor(host.Callback):
 
     def on_train_end(self, trainer: host.Trainer, pl_module: nn.Module) -> None:
         if self._training:
-            if self._regularizer is not None:
-                self._regularizer.on_train_end(trainer, pl_module)
             self._report(trainer, final=True)
             self._training = False
 
@@ -135,12 +134,14 @@ class NormalFrameMonitor(host.Callback):
         self._training = False
 
     @property
-    def _keeper(self) -> Keeper | None:
-        return self._regularizer.keeper if self._regularizer else None
+    def _run(self) -> Run | None:
+        """The regulariser's, for as long as it watches the solver."""
+        run = self._regularizer.run if self._regularizer else None
+        return run if run is not None and run.wants_batches else None
 
     def _see(self, module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> None:
         tensors = [v.detach() for v in (*args, *kwargs.values()) if isinstance(v, Tensor)]
-        batches = [value for value in tensors if value.ndim == 2 and len(value)]
+        batches = [value for value in tensors if value.ndim >= 2 and len(value)]
         if batches:
             times = (value.flatten()[0] for value in tensors if value.ndim < 2)
             self._seen = next(times, torch.zeros(())), batches[-1][0]
@@ -153,17 +154,16 @@ class NormalFrameMonitor(host.Callback):
             self.history.pop()
         assert self._watch is not None
         # What a watcher judges must be what a checkpoint would hold.
-        keeper = self._keeper if self._watched else None
-        with keeper.showing(trainer) if keeper else nullcontext(self._watch.node) as node:
-            report = self._survey(node, self._watch, step) if trainer.is_global_zero else None
+        watch, processes = self._watch, host.processes(trainer)
+        regularizer = self._regularizer if self._watched and self._run else None
+        with regularizer.showing(trainer) if regularizer else nullcontext(watch.node) as node:
+            report = processes.first(lambda: self._survey(node, watch, step))
         now = time.perf_counter()
         self._spent += now - began
         pace = (now - self._began - self._spent) / max(1, step - self._first_step)
         affordable = self._first_step + (self._spent + now - began) / (SHARE * max(pace, 1e-9))
         # All processes follow the first one's clock.
-        report, wait = trainer.strategy.broadcast((report, math.ceil(affordable) - step))
-        assert report is not None
-        self._next = self._after(step, wait)
+        self._next = self._after(step, processes.first(lambda: math.ceil(affordable) - step))
         self.history.append(report)
         host.log(trainer, _metrics(report))
 
@@ -171,18 +171,32 @@ class NormalFrameMonitor(host.Callback):
         return step + max(1, wait) if self.every is None else (step // self.every + 1) * self.every
 
     def _survey(self, node: nn.Module, watch: SolverWatch, step: int) -> Report:
+        try:
+            with full_precision():
+                return self._search(node, watch, step)
+        except Exception as error:
+            if not self.supplied:
+                raise
+            return Report(step, "not_found", f"The search failed with {error!r}.")
+
+    def _search(self, node: nn.Module, watch: SolverWatch, step: int) -> Report:
         data = self._regularizer.torus if self._regularizer else None
         forcing, stepping = self._forcing, watch.stepping
-        if (keeper := self._keeper) is not None:
-            forcing, stepping = forcing or keeper.forcing, stepping or keeper.watch.stepping
+        if (run := self._run) is not None:
+            forcing, stepping = forcing or run.settings.fundamental, stepping or run.stepping
         given = data if self.start is None else self.start
-        if given is None and self._seen is not None:
-            t, given = self._seen[0], without_loss_column(node, self._seen[1])
-            given = given if forcing is None else with_clock(given, t.to(given), forcing)
+        shape: tuple[int, ...] = ()
+        if self._seen is not None:
+            t, seen = self._seen[0].cpu(), without_loss_column(node, self._seen[1]).cpu()
+            shape, seen = tuple(seen.shape), seen.flatten()
+            seen = seen if forcing is None else with_clock(seen, t.to(seen), forcing)
+            given = seen if given is None else given
+        if isinstance(given, Tensor):
+            given = given.detach().cpu().flatten()
         reference = data or (self.start if isinstance(self.start, Torus) else None)
         latest = self.history[-1].torus if self.history else None
         starts = [start for start in (latest, given) if start is not None]
-        return survey(Field(node, forcing), stepping, starts, reference, step)
+        return survey(Field(node, forcing, shape), stepping, starts, reference, step)
 
 
 def _metrics(report: Report) -> dict[str, float]:

@@ -1,46 +1,35 @@
 """`TorusRegularizer`: the callback that keeps a NeuralODE in phase."""
 
-import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
 
-from ..data.recordings import read
-from ..errors import NoTorusWarning
-from ..fields.adapter import Field
-from ..fields.forcing import fundamental
-from ..fields.stepping import check_stepping
+from ..fields import Weights
 from ..fitting.fit import TorusFit
 from ..geometry.torus import Torus
-from ..models.attractor import Attractor
-from ..models.identification import Findings, as_arguments
-from ..projection.projector import (
-    MAX_STEPS,
-    TOLERANCE,
-    Options,
-    Projection,
-    check_projectable,
-)
-from ..training.collection import Collection
-from ..training.solves import SolverWatch
-from ..training.weights import Weights
+from ..models.dynamics import Dynamics
+from ..projection.projector import MAX_STEPS, TOLERANCE
+from ..projection.report import Projection
+from ..training.encoder import Latent
+from ..training.notices import Notices
+from ..training.processes import Processes
+from ..training.run import METRICS, Plan, Run, migrated
+from ..training.settings import Settings
+from ..training.weights import read, same
 from . import host
-from .aim import Aim, pooled
-from .keeper import METRICS, Keeper
-from .latent import Latent
-
-# The version of `state_dict`'s format.
-FORMAT = 2
+from .replay import Replay
 
 
 class TorusRegularizer(host.Callback):
-    """Fits a torus to the data, and makes it an attracting invariant set of your network.
+    """Does what `regularize` does, whenever your model is validated or saved, and at the end.
 
     The optimiser trains as it would without the callback. Validation, every checkpoint and the
-    model after `fit` get those weights projected onto the torus. Where no torus forecasts the
-    data, the callback says why in one `NoTorusWarning` and changes nothing.
+    model after `fit` get those weights projected onto the data's torus or, if the field has physics
+    in it, refined on the data. They never get weights that your own training step finds clearly
+    worse. Where the callback cannot help, it says why in one warning and changes nothing.
 
     Args:
         t: The times of the recordings, as for `fit_torus`, in the solver's unit of time.
@@ -54,8 +43,6 @@ class TorusRegularizer(host.Callback):
             held fixed, and the encoder learns to reach its torus.
         field: The NeuralODE or vector field to constrain, or its name in your module. It is
             needed only if the module does not hold exactly one NeuralODE.
-        forcing: The frequency with which the field depends on time, in radians per unit of time.
-            `t` must then be the times that the field sees.
         every: For how many steps validation and checkpoints may reuse one projection. By default
             200, or a quarter of the steps so far if that is more. The last step is always
             projected afresh.
@@ -63,9 +50,9 @@ class TorusRegularizer(host.Callback):
             `learning_rate` (1e-3) of what it learns. `{}` takes the defaults. The optimiser then
             no longer trains as it would without the callback.
         project: Whether to project. Turn it off only to use `loss` alone.
+        forcing, rate, radius, tolerance, max_steps, state_shape: See `regularize`.
         dim, frequencies, sigma, shared_clock: See `fit_torus`.
-        rate, radius, step, solver, tolerance, max_steps: See `project`. The radius grows with the
-            data's noise, and the steps are by default those that the NeuralODE trains with.
+        step, solver: See `project`. By default the steps that the NeuralODE trains with.
     """
 
     def __init__(
@@ -91,6 +78,7 @@ class TorusRegularizer(host.Callback):
         solver: str | None = None,
         tolerance: float = TOLERANCE,
         max_steps: int = MAX_STEPS,
+        state_shape: Sequence[int] = (),
     ) -> None:
         if (t is None) != (x is None) or sum(v is not None for v in (x, torus, select)) > 1:
             raise ValueError(
@@ -103,35 +91,35 @@ class TorusRegularizer(host.Callback):
             raise ValueError("encode needs the recordings: TorusRegularizer(t, x, encode=...).")
         if sum(option is not None for option in (loss, forcing, encode)) > 1:
             raise ValueError("loss, forcing and encode do not work together. Pass one of them.")
-        host.check_every(every)
-        check_stepping(step, solver)
-        fitting = {
-            "dim": dim,
-            "frequencies": frequencies,
-            "sigma": sigma,
-            "shared_clock": shared_clock,
-        }
-        options = Options(rate, radius, tolerance, max_steps)
-        self.keeper: Keeper | None = None
-        self._aim = aim = Aim(fitting, options, fundamental(forcing), loss)
-        self._choice, self._every, self._steps = field, every, (step, solver)
-        self._data, self._select = None if x is None else (t, x), select
-        self._collects, self._projects = x is None and torus is None, project
-        self._latent = None if encode is None else Latent(encode, t, x, fitting)
-        self._collection: Collection | None = None
-        self._batch: Any = None
+        settings = Settings(
+            forcing=forcing,
+            every=every,
+            dim=dim,
+            frequencies=frequencies,
+            sigma=sigma,
+            shared_clock=shared_clock,
+            rate=rate,
+            radius=radius,
+            step=step,
+            solver=solver,
+            tolerance=tolerance,
+            max_steps=max_steps,
+            state_shape=state_shape,
+        )
+        latent = None if encode is None else Latent(encode, t, x, settings.fitting)
+        dynamics = None
+        if x is not None or torus is not None:
+            dynamics = latent.observed() if latent else settings.dynamics(t, x, torus)
+        self._plan, self._choice = Plan(settings, dynamics, select, latent, loss, project), field
+        # Until the model is known, only its identity tells one given module from another.
+        self._name: object = id(field) if isinstance(field, nn.Module) else field
+        self.run: Run | None = None
         self._resumed: dict[str, Any] = {}
-        if torus is not None:
-            aim.adopt(lambda: Findings([Attractor.of(torus, aim.forcing)]))
-        elif self._latent is not None:
-            aim.adopt(self._latent.observed)
-        elif x is not None:
-            aim.identify(t, x, sigma)
 
     @property
     def fit(self) -> TorusFit | None:
-        """The fit in use. None after standing down, or where a given torus or a law serves."""
-        return self._aim.fit
+        """The fit of the main torus. None without one, or where it was given or has transients."""
+        return (self.run or self._plan.dynamics or Dynamics()).fit
 
     @property
     def torus(self) -> Torus | None:
@@ -141,109 +129,134 @@ class TorusRegularizer(host.Callback):
     @property
     def tori(self) -> list[Torus]:
         """The main torus, and one for each further attractor."""
-        return self._aim.tori
+        return (self.run or self._plan.dynamics or Dynamics()).tori
 
     @property
     def projection(self) -> Projection | None:
-        """What the latest projection reached, and under which steps."""
-        return self.keeper.projection if self.keeper else None
+        """What the latest projection or refinement reached, and under which steps."""
+        return self.run.projection if self.run else None
 
     @property
     def state_key(self) -> str:
         # Lightning refuses two callbacks with one key, before either can give way to the other.
         if self.supplied:
             return self._generate_state_key(supplied=self.supplied)
-        name = self._choice if isinstance(self._choice, str) else None
-        return self._generate_state_key(field=name)
+        return self._generate_state_key(field=self._name)
 
     def acts_on(self, node: nn.Module) -> bool:
         """Whether this NeuralODE or field is the one that the callback constrains."""
-        return self.keeper is not None and host.share_weights(self.keeper.node, node)
+        return self.run is not None and host.share_weights(self.run.node, node)
 
-    def setup(self, trainer: host.Trainer, pl_module: nn.Module, stage: str) -> None:
-        if stage == "fit":
-            self._resumed, self.keeper, self._collection = {}, None, None
-            host.follow_averagers(trainer, self)
-            if not self.supplied:
-                host.check_unsharded(trainer)
+    @contextmanager
+    def showing(self, trainer: host.Trainer) -> Iterator[nn.Module]:
+        """A field that holds the weights that a checkpoint would get now."""
+        assert self.run is not None
+        weights = self.run.weights
+        shown = weights.shown
+        self._show(trainer)
+        try:
+            yield weights.node
+        finally:
+            if not shown:
+                weights.hide()
+
+    def setup(self, trainer: Any, pl_module: nn.Module, stage: str) -> None:
+        if stage != "fit":
+            return
+        self._resumed, self._earlier, self.run = {}, self.run, None
+        self._saved_at: tuple[int, Projection | None] | None = None
+        self._interrupted = False
+        host.put_first(trainer, TorusRegularizer)
+        if not self.supplied:
+            host.check_unsharded(trainer)
+        if isinstance(self._choice, nn.Module):
+            twins = [other for other in trainer.callbacks if isinstance(other, TorusRegularizer)]
+            alone = (
+                sum(not isinstance(twin._choice, str) and not twin.supplied for twin in twins) < 2
+            )
+            names = (name for name, part in pl_module.named_modules() if part is self._choice)
+            self._name = None if alone else next(names, None)
 
     def on_fit_start(self, trainer: host.Trainer, pl_module: nn.Module) -> None:
+        earlier, self._earlier = self._earlier, None
         if self.supplied and not host.is_first_twin(trainer, self, TorusRegularizer):
             return
-        with self._refusing():
+        with self._contained():
             host.check_unsharded(trainer)
-            self._take_data(trainer, pl_module)
-            if self._aim.reason is not None:
-                self._stand_down(self._aim.reason)
-                return
             node = host.find_field(pl_module, self._choice)
             if host.is_first_twin(trainer, self, TorusRegularizer, lambda twin: twin.acts_on(node)):
-                watch = SolverWatch(node, *self._steps)
-                saved = host.averaged(trainer, pl_module, node)
-                self.keeper = Keeper(watch, saved, self._aim.forcing, self._every)
-                self._arm(self.keeper)
+                self._replay = Replay(trainer, pl_module)
+                self.run = Run(
+                    self._plan,
+                    pl_module,
+                    node,
+                    host.averaged(trainer, pl_module, node),
+                    host.processes(trainer),
+                    self._replay,
+                    partial(host.log, trainer),
+                )
+                self.run.prepare(earlier)
                 host.filter_saved_weights(trainer, self._saved)
 
     def on_train_start(self, trainer: host.Trainer, pl_module: nn.Module) -> None:
-        if (keeper := self.keeper) is None:
-            return
-        keeper.training, state = True, self._resumed
-        if state:
-            keeper.load_state_dict(state)
-        if state.get("attractors") and self._stores_attractors:
-            self._aim.load_state_dict(state)
-            self._arm(keeper)
-        elif self._collects:
-            self._collection = Collection(self._select, self._aim.fitting["shared_clock"])
-        if self._aim.term is not None and state.get("term"):
-            self._aim.term.load_state_dict(state["term"], trainer.global_step)
+        if self.run is not None:
+            with self._contained():
+                self.run.start(self._resumed, trainer.global_step)
 
-    def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, *_: Any) -> None:
-        if self.keeper is not None:
-            self.keeper.watch.open(anyway=self._collection is not None)
-            self._batch = None if self._collection is None else batch
+    def on_train_epoch_start(self, trainer: host.Trainer, pl_module: nn.Module) -> None:
+        if self.run is not None:
+            self.run.weights.hide()
+
+    def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, index: int) -> None:
+        if (run := self.run) is not None:
+            with self._contained():
+                run.begin_batch(batch, first_of_epoch=index == 0)
+                with run.processes.locally():
+                    if run.wants_batches:
+                        self._replay.keep(batch, index)
 
     def on_before_backward(self, trainer: host.Trainer, pl_module: nn.Module, loss: Tensor) -> None:
-        if self.keeper is not None and self.keeper.watch.calls:
-            self._note_batch()
-        if self.keeper is not None and self._aim.term is not None:
-            self._aim.term.add_gradient(trainer, self.keeper.node, loss)
+        if self.run is not None:
+            with self._contained():
+                self.run.before_backward(loss, host.backward_scale(trainer))
 
     def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Any) -> None:
-        if self._latent is not None and self.keeper is not None and self.keeper.holding:
-            self._latent.correct(trainer, self.keeper.watch, self.tori[0], optimizer)
+        if self.run is not None:
+            self.run.before_step(optimizer, trainer.global_step)
 
-    def on_train_batch_end(self, trainer: host.Trainer, *_: Any) -> None:
-        self._note_batch()
-        if self._collection is not None:
-            last = trainer.is_last_batch or host.is_last_step(trainer)
-            if trainer.strategy.reduce_boolean_decision(last or self._collection.full, all=False):
-                self._end_collection(trainer)
-        if self.keeper is None:
+    def on_train_batch_end(self, trainer: Any, *_: Any) -> None:
+        if self.run is None:
             return
-        if self._latent is not None:
-            self.keeper.hold(trainer)
-        if self._aim.term is not None:
-            self._aim.term.step(trainer)
-        if host.watchers(trainer, METRICS):
-            self.keeper.refresh(trainer, host.is_last_step(trainer))
+        step = trainer.global_step
+        logs = step % max(1, getattr(trainer, "log_every_n_steps", 1)) == 0
+        with self._contained():
+            self.run.end_batch(step, trainer.is_last_batch or host.is_ending(trainer), logs)
+            if host.watchers(trainer, METRICS):
+                self.run.update(step, host.is_ending(trainer))
 
     def on_validation_start(self, trainer: host.Trainer, pl_module: nn.Module) -> None:
-        if self.keeper is not None:
-            self.keeper.show(trainer)
+        self._show(trainer)
 
     def on_validation_batch_start(self, trainer: Any, *arguments: Any, **_: Any) -> None:
-        if self.keeper is not None and arguments[2] == 0:
-            self.keeper.check_shown()
+        if (run := self.run) is None or not (run.active and run.weights.shown) or arguments[2]:
+            return
+        with self._contained(), run.processes.locally():
+            if not same(read(run.node), run.weights.projected):
+                raise ValueError(
+                    "Another callback replaced the projected weights before validation. To average "
+                    "weights, use Lightning's WeightAveraging or StochasticWeightAveraging."
+                )
 
     def on_validation_end(self, trainer: host.Trainer, pl_module: nn.Module) -> None:
-        if self.keeper is not None:
-            self.keeper.hide()
+        # What was scored stays until the next training step, unless it would enter an average.
+        if self.run is not None and host.averages(trainer):
+            self.run.weights.hide()
 
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         # `WeightAveraging` has just swapped its own weights in, and put ours aside to resume from.
-        if self.keeper is not None and self.keeper.shadow.node is not self.keeper.node:
-            self.keeper.substitute(trainer, checkpoint["state_dict"], self.keeper.shadow.node)
+        if (run := self.run) is not None and run.weights.node is not run.node:
+            if run.training and not run.stopped:
+                run.weights.substitute(checkpoint["state_dict"], run.weights.node)
             checkpoint["current_model_state"] = pl_module.state_dict()
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
@@ -253,98 +266,77 @@ class TorusRegularizer(host.Callback):
             self.load_state_dict(states[key])
 
     def on_train_end(self, trainer: host.Trainer, pl_module: nn.Module) -> None:
-        if self._collection is not None:
-            self._end_collection(trainer)
-        if self.keeper is not None:
-            self.keeper.finish(trainer)
+        self._finish(trainer)
+        # Saving now would lose the unaveraged weights, which `WeightAveraging` has just replaced.
+        if (run := self.run) is not None and run.projection and run.weights.node is run.node:
+            step, projection = self._saved_at or (None, None)
+            outdated = step == trainer.global_step and projection is not run.projection
+            if run.weights.projected is not None or (outdated and projection is not None):
+                with self._contained():
+                    host.save_last_again(trainer, outdated)
 
     def on_exception(self, trainer: Any, pl_module: nn.Module, exception: BaseException) -> None:
-        if self.keeper is not None:
-            self.keeper.watch.close()
-            self.keeper.hide()
-            if isinstance(exception, KeyboardInterrupt):
-                self.keeper.finish(trainer, alone=True)
-            self.keeper.training = False
+        if (run := self.run) is None or not run.training:
+            return
+        run.watch.close()
+        run.weights.hide()
+        # The other processes may never answer again, nor join in the user's own step.
+        if run.processes.count > 1:
+            run.processes, self._replay.batches = Processes(), {}
+        # After an error, projecting waits until someone saves the model.
+        self._interrupted = True
+        if not isinstance(exception, Exception):
+            self._finish(trainer)
 
     def state_dict(self) -> dict[str, Any]:
         """What a resumed run needs to end as an unbroken one would."""
-        if self.keeper is None:
-            return {}
-        term = self._aim.term
-        state = {"format": FORMAT, "term": term and term.state_dict(), **self.keeper.state_dict()}
-        return state | (self._aim.state_dict() if self._stores_attractors else {})
+        return {} if self.run is None else self.run.state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        if state_dict["format"] > FORMAT:
-            raise ValueError("This checkpoint is from a later torchdyn-torus. Upgrade the package.")
-        if state_dict["format"] == 1:
-            spans = [] if state_dict["step"] is None else [[0, *[state_dict["step"]] * 3]]
-            state_dict = state_dict | {"spans": spans, "holding": False}
-        self._resumed = state_dict
+        with self._contained():
+            self._resumed = migrated(state_dict)
+            # Lightning's finders restore a checkpoint in the middle of a run.
+            if self.run is not None and self.run.training:
+                self.run.load_state_dict(self._resumed, self._replay.trainer.global_step)
 
-    @property
-    def _stores_attractors(self) -> bool:
-        """Whether they come from the run itself, so that a resumed one cannot find them again."""
-        return self._collects or self._latent is not None
+    def _show(self, trainer: host.Trainer) -> None:
+        if (run := self.run) and run.training and not (run.stopped or self._interrupted):
+            with self._contained():
+                # A run must not be stopped for want of progress that old weights could not show.
+                run.update(trainer.global_step, host.may_end(trainer))
+                run.weights.show()
 
-    def _take_data(self, trainer: host.Trainer, model: nn.Module) -> None:
-        aim, latent = self._aim, self._latent
-        if self._collects:
-            aim.clear()
-        elif self._data is not None and trainer.world_size > 1:
-            own = read(*self._data, aim.fitting["sigma"])[0]
-            if (everyones := pooled(trainer, own)) is not own:
-                (latent or aim).identify(*as_arguments(everyones))
-        if latent is not None:
-            aim.adopt(lambda: latent.findings(model, host.find_field(model, self._choice)))
-            aim.agree(trainer)
+    def _finish(self, trainer: host.Trainer) -> None:
+        if (run := self.run) is not None and run.training:
+            with self._contained():
+                run.finish(trainer.global_step)
+            if run.training:  # It has stood down just now.
+                run.finish(trainer.global_step)
 
-    def _arm(self, keeper: Keeper) -> None:
-        if self._aim.projector is not None:
-            check_projectable(Field(keeper.node, keeper.forcing), self._aim.projector.examples)
-            keeper.aim = self._aim.current if self._projects else keeper.aim
-
-    def _note_batch(self) -> None:
-        if (keeper := self.keeper) is None:
-            return
-        keeper.watch.close()
-        batch, self._batch = self._batch, None
-        if (collection := self._collection) is not None and batch is not None:
-            with self._refusing():
-                first = not collection.recordings
-                collection.add(batch, keeper.watch.first_call)
-                if first:
-                    field = Field(keeper.node, keeper.forcing)
-                    check_projectable(field, collection.examples(keeper.forcing))
-
-    def _end_collection(self, trainer: host.Trainer) -> None:
-        assert self._collection is not None
-        assert self.keeper is not None
-        t, x, _ = as_arguments(pooled(trainer, self._collection.recordings))
-        self._collection = None
-        with self._refusing():
-            self._aim.identify(t, x, self._aim.fitting["sigma"])
-            if self._aim.reason is None:
-                self._arm(self.keeper)
-            else:
-                self._stand_down(self._aim.reason)
+    def _saved(self, trainer: host.Trainer, state: Weights) -> Weights:
+        if (run := self.run) is None or not run.training or run.stopped:
+            return state
+        step = trainer.global_step
+        with self._contained():
+            if self._interrupted:
+                self._finish(trainer)
+            elif not run.weights.shown:
+                run.update(step, host.is_ending(trainer))
+            if self._saved_at is None or self._saved_at[0] != step:
+                self._saved_at = step, run.projection
+            return run.weights.substitute(state, run.node)
+        return state
 
     @contextmanager
-    def _refusing(self) -> Iterator[None]:
+    def _contained(self) -> Iterator[None]:
         """What stops a script that asked for the callback only warns one that did not."""
         try:
             yield
-        except ValueError as error:
+        except Exception as error:
             if not self.supplied:
                 raise
-            self._stand_down(str(error))
-
-    def _stand_down(self, reason: str) -> None:
-        self._aim.clear(reason)
-        self.keeper = self._collection = None
-        message = f"TorusRegularizer stands down, and training is unchanged. {reason}"
-        warnings.warn(message, NoTorusWarning, stacklevel=2)
-
-    def _saved(self, trainer: host.Trainer, state: Weights) -> Weights:
-        keeper = self.keeper
-        return state if keeper is None else keeper.substitute(trainer, state, keeper.node)
+            reason = str(error) if isinstance(error, ValueError) else f"It failed with {error!r}."
+            if self.run is None:
+                Notices().stand_down(reason)
+            else:
+                self.run.stop(reason)

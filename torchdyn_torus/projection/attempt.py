@@ -1,39 +1,37 @@
 """The stages of one projection: make the tube attract, sharpen the torus, lock its frequencies."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from ..constraints.orbits import Orbits, attraction, follow
-from ..constraints.tube import Tube
+from ..constraints.orbits import Orbits
 from .contraction import contract
 from .descent import ROWS, Descent, Round
 from .targets import Targets
 
-# The residual is measured after each round of steps. The descent has stalled when a round leaves
-# this share of it, or the larger share where no later stage would make up for it.
+# The descent has stalled when a round of steps leaves this share of the residual. The larger share
+# applies where no later stage would make up for it.
 STALLED = 0.7
 QUITE_STALLED = 0.92
 # A field holds a torus if its orbits end within this share of the tube's radius. It attracts well
 # enough if its slowest direction has this share of the rate.
 MAX_DISTANCE = 0.5
 ENOUGH = 0.5
-# From this many normal directions on, `contract` does better than Gauss–Newton steps. Its tries
-# get the time of so many of those, in each of which it takes several steps of its own.
+# From this many normal directions on, `contract` does better than Gauss–Newton steps.
 MANY = 8
+# The length of each try of `contract` in Gauss–Newton steps, and its own steps in one of those.
 TRIES = (80, 240)
 CHEAPER = 7
-# A further try about halves the miss on the torus, and is only worth its time at this many goals.
+# A further try about halves the residual on the torus, and is made only above this many goals.
 SLACK = 10
 # Sharpening draws from the core of the tube, at whose edge the pull towards the torus equals the
-# miss on it. Any narrower, and the network gives up that pull for a closer fit. The core is at most
-# this share of the tube.
+# residual on it. Any narrower, and the network gives up that pull for a closer fit. The core is at
+# most this share of the tube.
 WIDEST_CORE = 0.4
-# Sharpening has stalled when a round leaves this share of the miss, and must leave this share of
-# the attraction.
+# Sharpening has stalled when a round leaves `SHARP_STALLED` of the residual. It must leave
+# `KEPT` of the attraction.
 SHARP_STALLED = 0.8
 KEPT = 0.75
 # In a core this narrow the problem is nearly linear, and what is left is fine detail. A few long
@@ -56,43 +54,43 @@ class Attempt:
 
     Attributes:
         orbits: What the field's orbits did after the latest stage.
-        rates: For each tube, the rate at which its slowest direction then attracted.
+        rates: For each constraint, the rate at which its slowest direction then attracted.
     """
 
     orbits: Orbits
     rates: list[float]
 
-    def __init__(self, targets: Targets, tubes: Sequence[Tube], max_steps: int) -> None:
-        self.targets, self.field, self.tubes = targets, targets.field, tubes
+    def __init__(self, targets: Targets, max_steps: int) -> None:
+        self.targets, self.field, self.constraints = targets, targets.field, targets.constraints
         self.descent, self.steps, self.max_steps = Descent(targets), 0, max_steps
-        self.radius = min(tube.radius for tube in tubes)
-        self.tubes_only = all(isinstance(region, Tube) for region in targets.regions)
+        self.radius = min(one.radius for one in self.constraints)
+        self.imposed = all(one.imposed for one in self.constraints)
 
     @property
     def share(self) -> float:
-        """The least of the `rates`, as a share of what its tube asks for."""
-        return min(rate / tube.rate for rate, tube in zip(self.rates, self.tubes, strict=True))
+        """The least of the `rates`, as a share of what its constraint asks for."""
+        return min(rate / one.rate for rate, one in zip(self.rates, self.constraints, strict=True))
 
     def shape(self, residual: float, tolerance: float, goal: float) -> None:
-        """Lower the residual towards `tolerance`, and the miss on the torus towards `goal`."""
-        many = self.tubes_only and self.tubes[0].directions >= MANY
+        """Lower the residual towards `tolerance`, and that on the torus towards `goal`."""
+        many = self.imposed and self.constraints[0].directions >= MANY
         if not (many and tolerance < residual < math.inf and self._contract(SLACK * goal)):
             self._attract(residual, tolerance)
             self._sharpen(goal)
 
     def lock(self, goal: float, rounds: int, lengthen: int = 1) -> None:
-        """Cancel the measured drift by Broyden's method, along one lever for each frequency."""
+        """Cancel the measured drift by Broyden's method, along one direction for each frequency."""
         if lengthen > 1:
             self.orbits = self._follow(lengthen)
         if not self.orbits.relative > goal:
             return
-        frequency_directions = self.descent.frequency_directions(self.tubes)
-        response = torch.eye(len(frequency_directions), dtype=torch.float64)
+        directions = self.descent.frequency_directions()
+        response = torch.eye(len(directions), dtype=torch.float64)
         for _ in range(rounds):
             start = self._state()
             pulls = -torch.linalg.solve_ex(response, start.orbits.drift)[0]
-            for pull, lever in zip(pulls.tolist(), frequency_directions, strict=True):
-                for weight, change in zip(self.field.weights.values(), lever, strict=True):
+            for pull, direction in zip(pulls.tolist(), directions, strict=True):
+                for weight, change in zip(self.field.weights.values(), direction, strict=True):
                     weight.add_(change, alpha=pull)
             self.orbits = self._follow(lengthen)
             # A try that overshoots is undone, but still shows how the drift responds.
@@ -109,7 +107,7 @@ class Attempt:
         if self.targets.residual(0) < goal and self._settles():
             return True
         for steps in TRIES:
-            contract(self.targets, self.tubes, CHEAPER * self._spend(steps))
+            contract(self.targets, CHEAPER * self._spend(steps))
             if self._settles():
                 settled = self._state()
                 if self.targets.residual(0) < goal:
@@ -121,8 +119,8 @@ class Attempt:
         return self._holds()
 
     def _attract(self, residual: float, tolerance: float) -> None:
-        """Set the field in the whole of its regions."""
-        stalled, improving = STALLED if self.tubes_only else QUITE_STALLED, math.isfinite(residual)
+        """Set the field in the whole of its constraints."""
+        stalled, improving = STALLED if self.imposed else QUITE_STALLED, math.isfinite(residual)
         while improving and residual > tolerance:
             before, residual = residual, self._descend(Round())
             improving = residual < stalled * before
@@ -132,17 +130,20 @@ class Attempt:
             improving = residual < (QUITE_STALLED if self._holds() else 1) * before
 
     def _sharpen(self, goal: float) -> None:
-        """Lower the miss on the torus itself, where forecasts run, as far as attraction allows."""
+        """Lower the residual on the torus, where forecasts run, as far as attraction allows."""
         if not self.orbits.distance <= MAX_DISTANCE * self.radius:
             return
         first, least = self._state(), max(KEPT * min(self.share, 1), min(self.share, ENOUGH))
-        pull = min(tube.rate * tube.radius for tube in self.tubes) / self.targets.speed
-        miss, improving, rounds = self.targets.residual(0), True, []
-        while improving and miss > goal:
-            core = min(miss / pull, WIDEST_CORE)
-            before, miss = miss, self._descend(FINE if core < FINE_CORE else Round(), core, 0)
-            improving = miss < SHARP_STALLED * before
-            if miss < before:
+        pull = min(one.rate * one.radius for one in self.constraints) / self.targets.speed
+        residual, improving, rounds = self.targets.residual(0), True, []
+        while improving and residual > goal:
+            core = min(residual / pull, WIDEST_CORE)
+            before, residual = (
+                residual,
+                self._descend(FINE if core < FINE_CORE else Round(), core, 0),
+            )
+            improving = residual < SHARP_STALLED * before
+            if residual < before:
                 rounds.append(self.field.copy_weights())
         # The last round that orbits bear out is kept.
         for weights in reversed(rounds):
@@ -170,7 +171,7 @@ class Attempt:
 
     def _measure(self) -> None:
         self.orbits = self._follow()
-        self.rates = [attraction(self.field, tube, self.targets.stepping) for tube in self.tubes]
+        self.rates = [one.attraction(self.field, self.targets.stepping) for one in self.constraints]
 
     def _holds(self) -> bool:
         return self.orbits.furthest <= MAX_DISTANCE * self.radius
@@ -183,4 +184,6 @@ class Attempt:
         self.orbits, self.rates = state.orbits, state.rates
 
     def _follow(self, lengthen: int = 1) -> Orbits:
-        return follow(self.field, self.tubes, self.targets.stepping, lengthen)
+        return Orbits.together(
+            [one.follow(self.field, self.targets.stepping, lengthen) for one in self.constraints]
+        )

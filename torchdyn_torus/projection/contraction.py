@@ -1,16 +1,13 @@
 """Makes a field attract in every one of many directions.
 
-An offset of one radius reaches only 1/√n of that along each of n directions, so a miss in the tube
-says little of any one of them, and a Gauss–Newton row reads one channel in n. Here the slope across
-the tube is a term of its own, and each of many cheap steps reads every channel.
+An offset of one radius reaches only 1/√n of that along each of n directions, so the residual in the
+tube says little of any one of them, and a Gauss–Newton row reads one channel in n. Here the slope
+across the tube is a term of its own, and each of many cheap steps reads every channel.
 """
-
-from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from ..constraints.tube import Tube
 from .soap import Soap
 from .targets import Targets
 
@@ -19,7 +16,7 @@ PAIRS = 128
 HELD = 32
 DRAWN = 2048
 SHARING = 100
-# The weight of a miss in each direction's slope, over that of one on the torus. It starts high, so
+# The weight of each direction's slope, over that of the residual on the torus. It starts high, so
 # that the network sets units aside for attracting before it spends the rest on the torus's shape.
 FIRST_WEIGHT = 0.075
 LAST_WEIGHT = 0.02
@@ -32,30 +29,30 @@ COOLING = 0.7
 DECAY = 0.02
 
 
-def contract(targets: Targets, tubes: Sequence[Tube], steps: int) -> None:
-    """Descend ‖e(K)‖² + w² n ‖e(K + v) − e(K)‖² / ‖v‖², where e is the field's miss."""
+def contract(targets: Targets, steps: int) -> None:
+    """Descend ‖e(K)‖² + w² n ‖e(K + v) − e(K)‖² / ‖v‖², where e is the field's residual."""
     field, optimiser = targets.field, Soap(targets.field)
-    breadth = max(tube.directions**0.5 / tube.radius for tube in tubes)
+    breadth = max(one.directions**0.5 / one.radius for one in targets.constraints)
     for number in range(steps):
         if number % SHARING == 0:
-            pairs = _pairs(targets, tubes)
+            pairs = _pairs(targets)
         states, velocities = targets.pick(pairs, PAIRS)
         held = targets.held(HELD)
         weight = breadth * FIRST_WEIGHT * (LAST_WEIGHT / FIRST_WEIGHT) ** (number / steps)
         with torch.enable_grad():
-            misses = field(states.flatten(0, 1)).view_as(velocities) - velocities
-            on, beside = (misses * targets.importance(velocities[:, :1])).unbind(1)
+            residuals = field(states.flatten(0, 1)).view_as(velocities) - velocities
+            on, beside = (residuals * targets.importance(velocities[:, :1])).unbind(1)
             parts = [on, weight * (beside - on)]
             if len(held[0]):
                 parts.append((field(held[0]) - held[1]) * targets.importance(held[1]))
-            # The norm, unlike its square, has gradients of one size as the misses shrink.
+            # The norm, unlike its square, has gradients of one size as the residuals shrink.
             loss = torch.cat(parts).norm()
         warmth = min(1, (number + 1) / WARMING, (steps - number) / (COOLING * steps))
         optimiser.step(loss, LENGTH * warmth, DECAY * warmth)
 
 
-def _pairs(targets: Targets, tubes: Sequence[Tube]) -> tuple[Tensor, ...]:
+def _pairs(targets: Targets) -> tuple[Tensor, ...]:
     """States and their target velocities, shaped (pairs, 2, state): on a torus, and beside it."""
-    drawn = [tube.draw_pairs(DRAWN, targets.generator, targets.step) for tube in tubes]
+    drawn = [one.draw_pairs(DRAWN, targets.generator, targets.step) for one in targets.constraints]
     points = targets.allow_for_steps(*map(torch.cat, zip(*drawn, strict=True)))
     return tuple(part.unflatten(0, (-1, 2)) for part in points)

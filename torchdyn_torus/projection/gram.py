@@ -2,20 +2,23 @@
 
 Row i of J is the gradient of uᵢ·f(xᵢ). For a linear layer that row is the outer product of the
 layer's output gradient gᵢ and its input aᵢ, so the layer adds (gᵢ·gⱼ)(aᵢ·aⱼ + 1) to the Gram
-matrix at a cost that grows with its width and not with its number of weights. All other weights
-go through `vmap(grad)`, a bounded block of rows at a time.
+matrix at a cost that grows with its width and not with its number of weights. The rows of all
+other weights come from autograd, a bounded block at a time.
 """
 
 from collections import defaultdict
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ..fields.adapter import Field
+from ..fields import Field, gradients
 
-# The numbers in one block of rows. Two blocks are held at a time: 512 MB in float32.
-BLOCK = 2**26
+# The numbers in one block of rows. Three blocks are held at a time: 384 MB in float32.
+BLOCK = 2**25
+# The rows that one batched backward pass gives. Its work grows with the square of their number.
+CHUNK = 16
 
 
 @dataclass(frozen=True)
@@ -29,10 +32,10 @@ class Rows:
 
     def pull(self, multipliers: Tensor) -> list[Tensor]:
         """Jᵀa, shaped like the weights."""
-        return _gradients(self.components, self.weights, multipliers.to(self.components))
+        return gradients(self.components, self.weights, multipliers.to(self.components))
 
 
-class Kernel:
+class Gram:
     """Linearises one field. The example states show which layers have the short form."""
 
     def __init__(self, field: Field, examples: Tensor) -> None:
@@ -45,28 +48,29 @@ class Kernel:
 
     def rows(self, states: Tensor, directions: Tensor) -> Rows:
         """Linearise the component of the field along each direction, at each state."""
-        values, components, calls = self._trace(states, directions)
+        values, components, calls = self.trace(states, directions)
         gram = states.new_zeros(len(states), len(states))
         outputs = [calls[layer][0][1] for layer in self.layers]
-        slopes = _gradients(components, outputs, torch.ones_like(components))
+        slopes = gradients(components, outputs, torch.ones_like(components))
         for layer, slope in zip(self.layers, slopes, strict=True):
-            inputs = calls[layer][0][0] * layer.weight.requires_grad
+            inputs = calls[layer][0][0].detach() * layer.weight.requires_grad
             bias = float(layer.bias is not None and layer.bias.requires_grad)
             gram.addcmul_(slope @ slope.T, (inputs @ inputs.T).add_(bias))
         if self.others:
             self._add_others(gram, states, directions)
         return Rows(values, gram, components, list(self.field.weights.values()))
 
-    def _trace(
+    def trace(
         self, states: Tensor, directions: Tensor
     ) -> tuple[Tensor, Tensor, dict[nn.Module, list[tuple[Tensor, Tensor]]]]:
+        """The values, their components, and each layer's own input and output in each call."""
         calls = defaultdict(list)
 
         def record(layer: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
-            calls[layer].append((inputs[0].detach() if inputs else output.new_zeros(0), output))
+            calls[layer].append((inputs[0] if inputs else output.new_zeros(0), output))
             return output.clone()  # An in-place activation must not overwrite the record.
 
-        handles = [layer.register_forward_hook(record) for layer in self.layers]
+        handles = [layer.register_forward_hook(record, prepend=True) for layer in self.layers]
         try:
             with torch.enable_grad():
                 values = self.field(states)
@@ -83,7 +87,7 @@ class Kernel:
         generator = torch.Generator().manual_seed(0)
         directions = torch.randn(states.shape, generator=generator).to(states)
         multipliers = torch.randn(len(states), generator=generator).to(states)
-        _, components, calls = self._trace(states, directions)
+        _, components, calls = self.trace(states, directions)
         separable = []
         for layer in self.layers:
             trained = {n: p for n, p in layer.named_parameters() if p.requires_grad}
@@ -92,27 +96,32 @@ class Kernel:
             inputs, output = calls[layer][0]
             if inputs.shape[:-1] != (len(states),) or not output.requires_grad:
                 continue
-            (slope,) = _gradients(components, [output], torch.ones_like(components))
+            (slope,) = gradients(components, [output], torch.ones_like(components))
             slope = slope * multipliers[:, None]
-            short = {"weight": slope.T @ inputs, "bias": slope.sum(0)}
-            exact = _gradients(components, list(trained.values()), multipliers)
+            short = {"weight": slope.T @ inputs.detach(), "bias": slope.sum(0)}
+            exact = gradients(components, list(trained.values()), multipliers)
             pairs = zip(trained, exact, strict=True)
             if all((short[name] - grad).norm() <= 1e-3 * grad.norm() for name, grad in pairs):
                 separable.append(layer)
         return separable
 
     def _add_others(self, gram: Tensor, states: Tensor, directions: Tensor) -> None:
-        weights = {name: self.field.weights[name].detach() for name in self.others}
+        weights = [self.field.weights[name] for name in self.others]
 
-        def component(weights: dict[str, Tensor], state: Tensor, direction: Tensor) -> Tensor:
-            return self.field.with_weights(weights, state[None])[0] @ direction
+        @torch.enable_grad()
+        def chunk(states: Tensor, directions: Tensor) -> list[Tensor]:
+            # `torch.func.grad` would be cheaper, but refuses a field that calls autograd itself.
+            components = (self.field(states) * directions).sum(1)
+            picks = torch.eye(len(states)).to(states)
+            options: dict[str, Any] = {"is_grads_batched": True, "allow_unused": True}
+            parts = torch.autograd.grad(components, weights, picks, **options)
+            return [part.reshape(len(part), -1) for part in parts if part is not None]
 
         def jacobian(rows: slice) -> list[Tensor]:
-            per_row = torch.vmap(torch.func.grad(component), (None, 0, 0))
-            parts = per_row(weights, states[rows], directions[rows]).values()
-            return [part.reshape(len(part), -1) for part in parts]
+            chunks = map(chunk, states[rows].split(CHUNK), directions[rows].split(CHUNK))
+            return [torch.cat(parts) for parts in zip(*chunks, strict=True)]
 
-        size = max(1, BLOCK // sum(weight.numel() for weight in weights.values()))
+        size = max(1, BLOCK // sum(weight.numel() for weight in weights))
         blocks = [slice(start, start + size) for start in range(0, len(states), size)]
         for number, rows in enumerate(blocks):
             left = jacobian(rows)
@@ -122,14 +131,3 @@ class Kernel:
                 cross = sum(a @ b.T for a, b in zip(left, jacobian(earlier), strict=True))
                 gram[rows, earlier] += cross
                 gram[earlier, rows] = gram[rows, earlier].T
-
-
-def _gradients(outputs: Tensor, inputs: list, multipliers: Tensor) -> list[Tensor]:
-    if not inputs or not outputs.requires_grad:
-        return [torch.zeros_like(value) for value in inputs]
-    with torch.enable_grad():
-        return list(
-            torch.autograd.grad(
-                outputs, inputs, multipliers, retain_graph=True, materialize_grads=True
-            )
-        )

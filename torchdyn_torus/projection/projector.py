@@ -9,35 +9,37 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..constraints.basin import Basin
-from ..constraints.tube import Tube
 from ..errors import ProjectionWarning
-from ..fields.adapter import Field
+from ..fields import Field
 from ..fields.forcing import CLOCK, fundamental
 from ..fields.stepping import Stepping, given_stepping
 from ..geometry.torus import Torus
 from ..models.attractor import Attractor
+from ..numerics import full_precision
 from .attempt import MANY, MAX_DISTANCE, Attempt
+from .report import Projection
 from .targets import Targets
+from .units import standard_units
 
 TOLERANCE = 5e-3
 MAX_STEPS = 600
-# The miss on the torus is lowered to this many tolerances. For a fitted torus it goes on to this
-# many times the relative error of its frequencies, where it adds little to that of a forecast.
+# The residual on the torus is lowered to this many tolerances. For a fitted torus it goes on to
+# this many times the frequencies' relative error, where it adds little to a forecast's error.
 SHARP = 2
-SHARP_DOUBTS = 5
+SHARP_ERRORS = 5
 # The most states that `keep` contributes.
 MAX_HELD = 20_000
-# Rounds of the frequency lock. It is done at this relative drift, or at this share of the error of
-# a fitted torus's frequencies.
+# The most rounds of the frequency lock. It ends sooner at a relative drift of `LOCKED`, or of
+# `LOCKED_ERRORS` times the error of a fitted torus's frequencies.
 LOCK_ROUNDS = 8
 LOCKED = 3e-7
-LOCKED_DOUBTS = 0.01
-# Orbits of a few turns misjudge the drift by up to this much, unless they stay this close to the
-# torus. Where its frequencies are known better, the lock ends with a few rounds on orbits that are
-# this many times as long. Those rounds are dear, and stop sooner.
+LOCKED_ERRORS = 0.01
+# Orbits of a few turns misjudge the drift by up to `SHORT_SIGHT`, unless they stay `CLOSE` to the
+# torus.
 SHORT_SIGHT = 5e-5
 CLOSE = 5e-4
+# Where the frequencies are known better than that, a second lock follows: how many times as long
+# its orbits are, its most rounds, and the drift at which it ends.
 LONGER = 8
 LONG_ROUNDS = 2
 LONG_LOCKED = 3e-6
@@ -48,55 +50,6 @@ WEAK = 1 / 3
 
 # torchdyn's fields that conserve an energy, or only descend one.
 CONSERVATIVE = {"HNN", "LNN", "GNF", "ConservativeLinearSNF"}
-
-
-@dataclass(frozen=True)
-class Projection:
-    """What `project` reached. Distances are in units of the torus's spread.
-
-    Attributes:
-        failure: Why the weights were restored, or None if the field now holds the torus.
-        residual_before: The field's distance from its target in the tube, over the typical speed.
-        residual: The same afterwards. After a failure, the figures are those of the attempt.
-        frequency_drift: The largest relative error of the field's frequencies, measured on orbits.
-        distance: How far from the torus those orbits settle.
-        imposed_rate: The rate of attraction that was asked for. It is no measurement of the
-            system: data on a torus says nothing of how fast, or whether, the torus attracts. It
-            is None where transients gave a `measured_rate`.
-        measured_rate: The slowest rate at which recorded transients decay, or None.
-        stepping: The solver's steps that the torus is invariant under, or None for the exact flow.
-        steps: The number of Gauss–Newton steps, or of cheaper ones that take as long.
-        reached_rate: The rate at which the projected field's own slowest direction attracts.
-        weakness: What to do if that is under a third of what was asked, and otherwise None.
-    """
-
-    failure: str | None
-    residual_before: float
-    residual: float
-    frequency_drift: float
-    distance: float
-    imposed_rate: float | None
-    measured_rate: float | None
-    stepping: Stepping | None
-    steps: int
-    reached_rate: float = math.nan
-    weakness: str | None = None
-
-    @property
-    def succeeded(self) -> bool:
-        return self.failure is None
-
-    def __repr__(self) -> str:
-        outcome = f"failed, since {self.failure}" if self.failure else "the field holds the torus"
-        source = "imposed" if self.measured_rate is None else "measured"
-        return (
-            f"Projection: {outcome}\n"
-            f"  under {self.stepping or 'the exact flow'}\n"
-            f"  residual {self.residual_before:.2g} → {self.residual:.2g} in {self.steps} steps\n"
-            f"  frequency drift {self.frequency_drift:.1g}, distance {self.distance:.1g}, "
-            f"attraction {source} at a rate of {self.measured_rate or self.imposed_rate:.3g}\n"
-            f"  the field's slowest direction attracts at {self.reached_rate:.2g}"
-        )
 
 
 @dataclass(frozen=True)
@@ -115,8 +68,8 @@ class Options:
                 raise ValueError(f"{name} is {value}. Pass a positive number, or leave it out.")
 
 
-def check_projectable(field: Field, examples: Tensor) -> None:
-    """Raise if this field could never be projected, on states like these."""
+def check_adjustable(field: Field, examples: Tensor) -> None:
+    """Raise if this field's weights could never be moved, on states like these."""
     if not field.weights:
         raise ValueError("The field has no trainable weights to move. Pass an nn.Module.")
     if field.dtype not in (torch.float32, torch.float64):
@@ -124,39 +77,40 @@ def check_projectable(field: Field, examples: Tensor) -> None:
             f"The field's weights are {field.dtype}, too coarse to hold a frequency. Keep them "
             'in float32; mixed precision such as "bf16-mixed" does.'
         )
-    if kinds := CONSERVATIVE & {type(part).__name__ for part in field.module.modules()}:
-        raise ValueError(
-            f"The field is torchdyn's {min(kinds)}, which by its form has no attracting cycle. "
-            "Use a plain network for a system that settles, or leave the projection out."
-        )
     with field.borrowed():
         field.check(examples)
 
 
+def check_can_attract(field: Field) -> None:
+    if kinds := CONSERVATIVE & {type(part).__name__ for part in field.module.modules()}:
+        raise ValueError(
+            f"The field is torchdyn's {min(kinds)}, which by its form has no attracting cycle. "
+            "Use regularize or TorusRegularizer without a rate, which refine it on the data."
+        )
+
+
 class Projector:
-    """Projects onto some tori any number of times, from geometry that is computed once."""
+    """Projects onto some attractors any number of times, from geometry that is computed once.
+
+    Attributes:
+        held: The states of `keep` that are away from the attractors.
+    """
 
     @torch.no_grad()
-    @torch.autocast("cpu", enabled=False)
+    @full_precision()
     def __init__(
         self, attractors: Sequence[Attractor], options: Options, keep: Tensor | None = None
     ) -> None:
-        self.attractors, self.options = attractors, options
-        self.tubes = [
-            Tube(one.torus, options.radius or one.radius, one.rate or options.rate, one.forced)
-            for one in attractors
-        ]
-        self.regions = [
-            tube if one.transients is None else Basin(tube, *one.transients)
-            for one, tube in zip(attractors, self.tubes, strict=True)
-        ]
-        self.radius = min(tube.radius for tube in self.tubes)
-        self.examples = self.tubes[0].here.states[:16] * self.tubes[0].unit
+        self.options = options
+        self.constraints = [one.constraint(options.rate, options.radius) for one in attractors]
+        self.radius = min(one.radius for one in self.constraints)
+        self.examples = self.constraints[0].draw(64, torch.Generator().manual_seed(0), 0, None)[0]
         self.held = self.examples[:0] if keep is None else self._outside(keep)
 
     def __call__(self, field: Field, stepping: Stepping | None) -> Projection:
         """Project the field, for these steps or else for its exact flow."""
-        check_projectable(field, self.examples)
+        check_can_attract(field)
+        check_adjustable(field, self.examples[:16])
         start, result = field.copy_weights(), None
         try:
             with field.borrowed():
@@ -167,41 +121,40 @@ class Projector:
         return result
 
     def _outside(self, keep: Tensor) -> Tensor:
-        states = torch.as_tensor(keep).detach().cpu().double().flatten(0, -2)
+        states = torch.as_tensor(keep).detach().cpu().double().reshape(-1, self.examples.shape[1])
         states = states[:: 1 + len(states) // MAX_HELD]
-        for tube in self.tubes:
-            states = (
-                states[tube.torus.distance(states) > 2 * tube.radius] if len(states) else states
-            )
+        for one in self.constraints:
+            states = states[one.distance(states) > 2 * one.radius] if len(states) else states
         return states
 
     def _project(self, field: Field, stepping: Stepping | None) -> Projection:
-        options, targets = self.options, Targets(field, self.regions, self.held, stepping)
-        attempt, before = Attempt(targets, self.tubes, options.max_steps), targets.residual()
-        probes = targets.native(self.examples)
+        options, targets = self.options, Targets(field, self.constraints, self.held, stepping)
+        main, probes, before = self.constraints[0], field.native(self.examples), targets.residual()
         velocities = field(probes)
-        doubt = min(one.doubt for one in self.attractors)
-        goal = min(SHARP * options.tolerance, SHARP_DOUBTS * doubt or math.inf)
-        attempt.shape(before, options.tolerance, goal)
-        if options.lock:
-            attempt.lock(max(LOCKED, LOCKED_DOUBTS * doubt), LOCK_ROUNDS)
-            orbits = attempt.orbits
-            if doubt < SHORT_SIGHT and orbits.distance > CLOSE and orbits.relative < MAX_DRIFT:
-                attempt.lock(LONG_LOCKED, LONG_ROUNDS, LONGER)
-        measured = self.attractors[0].rate
+        error = min(one.frequency_error for one in self.constraints)
+        goal = min(SHARP * options.tolerance, SHARP_ERRORS * error or math.inf)
+        with standard_units(field, probes, targets.unit * targets.speed / len(main.unit) ** 0.5):
+            attempt = Attempt(targets, options.max_steps)
+            attempt.shape(targets.residual(), options.tolerance, goal)
+            if options.lock:
+                attempt.lock(max(LOCKED, LOCKED_ERRORS * error), LOCK_ROUNDS)
+                orbits = attempt.orbits
+                if error < SHORT_SIGHT and orbits.distance > CLOSE and orbits.relative < MAX_DRIFT:
+                    attempt.lock(LONG_LOCKED, LONG_ROUNDS, LONGER)
         result = Projection(
-            failure=None,
+            method="projection",
             residual_before=before,
             residual=targets.residual(),
             frequency_drift=attempt.orbits.relative,
             distance=attempt.orbits.distance,
-            imposed_rate=None if measured else self.tubes[0].rate,
-            measured_rate=measured,
+            imposed_rate=main.rate if main.imposed else None,
+            measured_rate=None if main.imposed else main.rate,
             stepping=stepping,
             steps=attempt.steps,
             reached_rate=attempt.rates[0],
         )
-        remedy = self._remedy(attempt.steps, fixed=(field(probes) == velocities).all(0))
+        fixed = (field(probes) == velocities).all(0)
+        remedy = self._remedy(attempt.steps, fixed[:-CLOCK] if field.forcing else fixed)
         if failure := self._failure(result, remedy):
             return replace(result, failure=failure)
         return replace(result, weakness=self._weakness(attempt.rates, remedy))
@@ -216,29 +169,28 @@ class Projector:
         return None
 
     def _weakness(self, rates: list[float], remedy: str) -> str | None:
-        for tube, rate in zip(self.tubes, rates, strict=True):
-            if rate < WEAK * tube.rate:
+        for one, rate in zip(self.constraints, rates, strict=True):
+            if rate < WEAK * one.rate:
                 return (
                     f"its slowest direction attracts at a rate of {rate:.2g}, where "
-                    f"{tube.rate:.2g} was asked. {remedy}"
+                    f"{one.rate:.2g} was asked. {remedy}"
                 )
         return None
 
     def _remedy(self, steps: int, fixed: Tensor) -> str:
         """What may help. `fixed` marks the channels whose velocity the attempt left as it was."""
-        tube = self.tubes[0]
-        channels = fixed[: -CLOCK if tube.forced else None].nonzero().flatten().tolist()
-        remedy = "Use a wider or deeper network, on data whose channels and times are of size 1"
+        main, channels = self.constraints[0], fixed.nonzero().flatten().tolist()
+        remedy = "Use a wider or deeper network"
         if channels and not fixed.all():
             remedy = (
                 f"No trainable weight acts on the velocity of channels {channels}. Let the "
                 "network give that too"
             )
-        elif tube.directions >= MANY:
+        elif main.directions >= MANY:
             remedy = (
-                f"Each of the {tube.directions} directions off the torus takes up a unit of every "
+                f"Each of the {main.directions} directions off the torus takes up a unit of every "
                 f"layer, and its shape takes more. {remedy}. Start with layers of at least "
-                f"{2 * len(tube.unit)} units, or reduce the channels"
+                f"{2 * len(main.unit)} units, or reduce the channels"
             )
         if self.options.rate is not None:
             remedy += ", or ask for a lower rate"
@@ -247,6 +199,7 @@ class Projector:
         return remedy
 
 
+@full_precision()
 def project(
     field: Any,
     torus: Torus,
@@ -260,8 +213,11 @@ def project(
     max_steps: int = MAX_STEPS,
     keep: Tensor | None = None,
     lock: bool = True,
+    state_shape: Sequence[int] = (),
 ) -> Projection:
     """Move a field's weights in place until the torus is invariant, attracting and on frequency.
+
+    It imposes attraction on any field, and knows no data. After training on data, use `regularize`.
 
     The result is checked on the field's own orbits. If they do not hold the torus, the weights are
     restored, with a `ProjectionWarning`. If they hold it but attract at under a third of the rate,
@@ -287,6 +243,8 @@ def project(
         keep: States (..., state) at which the field should stay as it is, such as the training
             data. Those in or near the tube are ignored.
         lock: Whether to end with the frequency lock.
+        state_shape: The shape in which the field takes one state, if that has several axes. The
+            torus holds such states flattened.
 
     Raises:
         NoTorusError: If the torus meets itself, so that no field on this state can hold it.
@@ -294,14 +252,7 @@ def project(
     frequency, stepping = fundamental(forcing), given_stepping(field, step, solver)
     options = Options(rate, radius, tolerance, max_steps, lock)
     projector = Projector([Attractor.of(torus, frequency)], options, keep)
-    result = projector(Field(field, frequency), stepping)
-    if message := complaint(result):
-        warnings.warn(message, ProjectionWarning, stacklevel=2)
+    result = projector(Field(field, frequency, state_shape), stepping)
+    if message := result.complaint:
+        warnings.warn(message, ProjectionWarning, stacklevel=3)
     return result
-
-
-def complaint(result: Projection) -> str | None:
-    """The warning for a projection that failed or fell short, if it did."""
-    if result.failure:
-        return f"The field could not be made to hold the torus, and is unchanged: {result.failure}."
-    return result.weakness and f"The field holds the torus, but {result.weakness}."

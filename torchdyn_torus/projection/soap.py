@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..fields.adapter import Field
+from ..fields import Field
 
 # The share that a step keeps of the mean gradient and of its covariances, and of its mean square.
 MEMORY = 0.95

@@ -7,7 +7,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from ..fields.adapter import Precise
+from ..fields import Precise
 from ..geometry import spectral
 from ..geometry.torus import Torus, left_inverse
 from .steps import generator, shifted

@@ -1,6 +1,7 @@
 """`find_torus`: Newton's method for f(K) = DK ω."""
 
 import math
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -9,9 +10,10 @@ import torch
 from torch import Tensor
 
 from ..errors import NoTorusError
-from ..fields.adapter import Field, Precise
+from ..fields import Field, Precise, precise
 from ..geometry import spectral
 from ..geometry.torus import Torus
+from ..numerics import full_precision
 from .collocation import KEPT, MAX_POINTS, Collocation, size_of
 from .flowlines import Solver
 from .guess import guesses
@@ -46,7 +48,14 @@ class Effort:
     directions: tuple[int, ...] = (1, -1)
 
 
-def find_torus(field: Any, start: Torus | Tensor, *, tolerance: float = TOLERANCE) -> Torus:
+@full_precision()
+def find_torus(
+    field: Any,
+    start: Torus | Tensor,
+    *,
+    tolerance: float = TOLERANCE,
+    state_shape: Sequence[int] = (),
+) -> Torus:
     """An invariant cycle or torus of an autonomous field, with the field's own frequencies.
 
     It may attract, repel or do both. The work is done in float64 on the CPU, on copies of any
@@ -58,6 +67,8 @@ def find_torus(field: Any, start: Torus | Tensor, *, tolerance: float = TOLERANC
             forwards, and failing that backwards, for a bounded number of steps.
         tolerance: The size of f(K) − DK ω to reach, as a share of the speed. A field that is not
             smooth stops short of it, which `normal_frame` then shows in its `error`.
+        state_shape: The shape in which the field takes one state, if that has several axes. The
+            torus holds such states flattened.
 
     Raises:
         NoTorusError: If there is none to be found from this start. The message gives the reason.
@@ -65,21 +76,24 @@ def find_torus(field: Any, start: Torus | Tensor, *, tolerance: float = TOLERANC
     if not tolerance > 0:
         raise ValueError(f"tolerance is {tolerance}. Pass a positive number.")
     if not isinstance(start, Torus):
-        start = torch.as_tensor(start, dtype=torch.float64).squeeze()
+        start = torch.as_tensor(
+            start.cpu() if isinstance(start, Tensor) else start, dtype=torch.float64
+        )
+        start = start.flatten() if start.numel() == math.prod(state_shape) else start.squeeze()
         if start.ndim != 1 or not start.isfinite().all():
             raise ValueError(
                 f"start has shape {tuple(start.shape)}. Pass a Torus, or one finite state of at "
                 "least two channels."
             )
-    with Field(field).precise(example_of(start)) as precise:
-        return search(precise, start, Effort(tolerance))
+    with precise(Field(field, None, state_shape), example_of(start)) as copy:
+        return search(copy, start, Effort(tolerance))
 
 
 def example_of(start: Torus | Tensor) -> Tensor:
     """A few states to try a field on."""
     if isinstance(start, Torus):
         return start(torch.arange(4.0).double()[:, None].expand(-1, start.dim)).detach()
-    return start.detach().double() * torch.tensor([[1.0], [1.01]], device=start.device)
+    return start.detach().cpu().double() * torch.tensor([[1.0], [1.01]])
 
 
 def search(field: Precise, start: Torus | Tensor, effort: Effort) -> Torus:

@@ -1,5 +1,6 @@
 """`normal_frame`: how a field acts on the directions off its torus."""
 
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,10 +10,11 @@ import torch
 from torch import Tensor
 
 from ..errors import NoTorusError
-from ..fields.adapter import Field, Precise
+from ..fields import Field, Precise, precise
 from ..geometry import spectral
 from ..geometry.frames import normal_basis
 from ..geometry.torus import Torus
+from ..numerics import full_precision
 from .collocation import KEPT, Collocation, size_of
 from .exponents import exponents
 from .flowlines import Solver
@@ -78,7 +80,8 @@ class NormalFrame:
             return pool.submit(_as_series, self._grid).result()
 
 
-def normal_frame(field: Any, torus: Torus) -> NormalFrame:
+@full_precision()
+def normal_frame(field: Any, torus: Torus, *, state_shape: Sequence[int] = ()) -> NormalFrame:
     """The transverse exponents of a field's invariant torus, and its invariant normal frame.
 
     They come from the field's Jacobians on a grid over the torus, in float64 on the CPU.
@@ -86,12 +89,13 @@ def normal_frame(field: Any, torus: Torus) -> NormalFrame:
     Args:
         field: A `NeuralODE`, a module or a function, of `x` or of `(t, x)`, on (batch, state).
         torus: An invariant torus of that field, as `find_torus` returns.
+        state_shape: The shape in which the field takes one state, if that has several axes.
 
     Raises:
         NoTorusError: If the torus is far from invariant, so that it has no exponents.
     """
-    with Field(field).precise(example_of(torus)) as precise:
-        return measure(precise, torus, Effort())
+    with precise(Field(field, None, state_shape), example_of(torus)) as copy:
+        return measure(copy, torus, Effort())
 
 
 def measure(field: Precise, torus: Torus, effort: Effort) -> NormalFrame:

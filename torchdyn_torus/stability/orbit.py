@@ -10,7 +10,7 @@ from scipy.interpolate import CubicSpline
 from torch import Tensor
 
 from ..errors import NoTorusError
-from ..fields.adapter import Precise
+from ..fields import Precise
 
 # The solver's relative tolerance.
 TOLERANCE = 1e-6

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
-from ..fields.adapter import Field
+from ..fields import Field, precise
 from ..fields.stepping import Stepping
 from ..geometry.torus import Torus
 from .newton import Effort, example_of, search
@@ -69,9 +69,9 @@ def survey(
     reason = "The field has not been called yet, so there is no state to search from."
     for start in starts:
         try:
-            with field.precise(example_of(start), stepping) as precise:
-                torus = search(precise, start, QUICK)
-                frame = measure(precise, torus, QUICK)
+            with precise(field, example_of(start), stepping) as copy:
+                torus = search(copy, start, QUICK)
+                frame = measure(copy, torus, QUICK)
         except ValueError as error:  # No torus, or a field that cannot have one.
             reason = str(error)
             continue

@@ -1,5 +1,6 @@
 """Collects recordings from training batches, for a regulariser that was given no data."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -8,9 +9,10 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from ..data.recordings import Recording, read
-from ..fields.forcing import with_clock
+from .solves import even_step
 
-# Collection ends at either count, on any process. A fit of so much takes a few seconds.
+# Collection ends once any process has so many samples, or so many recordings. A fit of so much
+# takes a few seconds.
 MAX_SAMPLES = 200_000
 MAX_RECORDINGS = 4096
 # A batch's times are in the solver's unit if they last as long as its `t_span`, to this share.
@@ -26,16 +28,12 @@ class Collection:
     def __init__(self, select: Select | None, shared_clock: bool) -> None:
         self.select, self.shared_clock = select, shared_clock
         self.recordings: list[Recording] = []
+        self.state_shape: tuple[int, ...] = ()
         self._samples = 0
 
     @property
     def full(self) -> bool:
         return self._samples >= MAX_SAMPLES or len(self.recordings) >= MAX_RECORDINGS
-
-    def examples(self, forcing: float | None) -> Tensor:
-        """A few states to try a field on."""
-        t, x = self.recordings[0].times[:16], self.recordings[0].states[:16].nan_to_num()
-        return x if forcing is None else with_clock(x, t, forcing)
 
     def add(self, batch: Any, call: Call | None) -> None:
         """Take this batch, in which the solver was first called with this state and `t_span`."""
@@ -44,15 +42,17 @@ class Collection:
             if call is None:
                 raise ValueError("select must return (t, x), since no NeuralODE shows a t_span.")
             chosen = call[1], chosen
-        for part in read(*chosen)[0]:
+        recordings, layout = read(*chosen)
+        self.state_shape = layout.state_shape
+        for part in recordings:
             # Copies, since a loader may use its memory again.
             self.recordings.append(Recording(part.times.clone(), part.states.clone(), part.errors))
             self._samples += len(part.times)
 
     def _inferred(self, batch: Any, call: Call | None) -> tuple[Tensor, Tensor]:
-        leaves = [leaf for leaf in tree_leaves(batch) if isinstance(leaf, Tensor)]
+        leaves = _tensors(batch)
         if call is None:
-            options = [leaf for leaf in leaves if leaf.ndim == 3 and _as_times(leaf, leaf) is None]
+            options = [leaf for leaf in leaves if leaf.ndim >= 3 and _as_times(leaf, leaf) is None]
         else:
             options = _starting_at(leaves, *call)
         if len(options) == 1 and (t := self._times(leaves, options[0], call)) is not None:
@@ -70,28 +70,45 @@ class Collection:
         own = [t for leaf in leaves if leaf is not x and (t := _as_times(leaf, x)) is not None]
         if call is None:
             return own[0] if len(own) == 1 else None
-        span = call[1][[0, -1]] if x.shape[1] == 2 else call[1]
+        length, span = x.shape[1], call[1].cpu().double()
+        span = span[[0, -1]] if length == 2 else span
         duration = float(span[-1] - span[0])
         for t in own:
-            elapsed = (t - t[:, :1]).double()
-            lasting = torch.cat([elapsed[:, -1], (t.max() - t.min())[None]]) / duration
-            alike = (elapsed - elapsed[0]).abs().max() < SAME_DURATION * elapsed.diff().min()
-            if alike and len(span) == x.shape[1] and not self.shared_clock:
+            elapsed = t.cpu().double() - t[:, :1].cpu().double()
+            alike = (elapsed - elapsed[0]).abs().max() < SAME_DURATION * elapsed.diff().abs().min()
+            if alike and len(span) == length and not self.shared_clock:
                 break
+            # A solve may cover the whole batch, a recording, or its first part.
+            ends = elapsed[:, [min(len(span), length) - 1, -1]].flatten()
+            lasting = torch.cat([ends, (t.max() - t.min()).cpu()[None]]) / duration
             if ((lasting - 1).abs() < SAME_DURATION).any():
                 return t
-        return span if len(span) == x.shape[1] else None
+        if len(span) < length and (step := even_step(span.diff().abs())):
+            return span[0] + math.copysign(step, duration) * torch.arange(length).double()
+        return span if len(span) == length else None
+
+
+def batch_size(batch: Any) -> int:
+    """The number of values in a batch."""
+    return sum(leaf.numel() for leaf in _tensors(batch))
+
+
+def _tensors(batch: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(batch) if isinstance(leaf, Tensor)]
 
 
 def _starting_at(leaves: list[Tensor], start: Tensor, span: Tensor) -> list[Tensor]:
     """The ways to read recordings (batch, time, state) that begin with the solver's states."""
-    states = [leaf for leaf in leaves if leaf.ndim in (2, 3) and leaf.shape[-1:] == start.shape[1:]]
+    shape = start.shape[1:]
+    states = [leaf for leaf in leaves if shape in (leaf.shape[1:], leaf.shape[2:])]
 
     def begins(first: Tensor) -> bool:
         return torch.equal(first[: len(start)].to(start), start)
 
     def readings(leaf: Tensor) -> list[Tensor]:
-        return [leaf, leaf.transpose(0, 1)] if leaf.ndim == 3 else [leaf[:, None], leaf[None]]
+        return (
+            [leaf, leaf.transpose(0, 1)] if leaf.ndim > start.ndim else [leaf[:, None], leaf[None]]
+        )
 
     ways = [[x for x in readings(leaf) if begins(x[:, 0])] for leaf in states]
     whole = [[x for x in xs if x.shape[1] > 1] for xs in ways]
@@ -109,8 +126,8 @@ def _starting_at(leaves: list[Tensor], start: Tensor, span: Tensor) -> list[Tens
 
 
 def _as_times(leaf: Tensor, x: Tensor) -> Tensor | None:
-    """The tensor as rising times for the recordings x, (batch, time), if it can be that."""
+    """The tensor as monotonic times for the recordings x, (batch, time), if it can be that."""
     if leaf.shape not in (x.shape[1:2], x.shape[:2], (*x.shape[:2], 1)):
         return None
     t = leaf.reshape(-1, x.shape[1]).expand(x.shape[:2])
-    return t if (t[:, 1:] > t[:, :-1]).all() else None
+    return t if (t.diff() > 0).all() or (t.diff() < 0).all() else None

@@ -1,17 +1,19 @@
 """`TorusLoss`: the collocation loss, for training a field towards a torus by gradient descent."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ..errors import NoTorusError
-from ..fields.adapter import Field, linearised
+from ..fields import Field, linearised
 from ..geometry import fourier, spectral
 from ..geometry.embedding import obstruction
 from ..geometry.frames import normal_basis
 from ..geometry.torus import Torus
+from ..numerics import on_the_cpu
 
 # The highest mode that is learned, at first and at last.
 FIRST_MODE, LAST_MODE = 2, 8
@@ -50,6 +52,7 @@ class TorusLoss(nn.Module):
         gauge_weight: λ_G.
         ramp: The training calls over which the highest learned mode rises from 2 to 8.
         grid: Phases on each axis. By default 64, 17 or 9 for one, two or three frequencies.
+        state_shape: The shape in which the field takes one state, if that has several axes.
 
     Attributes:
         terms: The unweighted "invariance", "normal", "decay" and "gauge" of the last call.
@@ -60,6 +63,7 @@ class TorusLoss(nn.Module):
     wavevectors: Tensor
     unit: Tensor
 
+    @on_the_cpu()
     def __init__(
         self,
         torus: Torus,
@@ -72,6 +76,7 @@ class TorusLoss(nn.Module):
         gauge_weight: float = 0.1,
         ramp: int = 500,
         grid: int | None = None,
+        state_shape: Sequence[int] = (),
     ) -> None:
         super().__init__()
         dim, size = torus.dim, torus.state_size
@@ -99,7 +104,7 @@ class TorusLoss(nn.Module):
         self.log_speedup = nn.Parameter(zeros(dim), learn_frequencies)
         self.terms: dict[str, Tensor] = {}
         self.rates: Tensor | None = None
-        self._checked = False
+        self.state_shape, self._checked = tuple(state_shape), False
 
     @property
     def frequencies(self) -> Tensor:
@@ -126,7 +131,7 @@ class TorusLoss(nn.Module):
 
     def forward(self, field: Any) -> Tensor:
         """The loss of a `NeuralODE`, a module or a function, in that field's dtype."""
-        adapted, graph = Field(field), torch.is_grad_enabled()
+        adapted, graph = Field(field, None, self.state_shape), torch.is_grad_enabled()
         with adapted.borrowed(grad=graph):
             shift = math.tau * (self.calls * self.unit.new_tensor(GRID_STEPS[: self.start.dim]) % 1)
             series = self._torus_series()

@@ -1,61 +1,65 @@
 """Projected weights for a field, kept beside the ones that the optimiser trains."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import chain
 
 import torch
 from torch import Tensor, nn
 
-from ..fields.adapter import Field
-
-Weights = dict[str, Tensor]
+from ..fields import Field, Weights
 
 
-class Shadow:
+class ProjectedWeights:
     """Holds projected weights, and shows them in the field or in its saved state.
 
     Buffers are held too: projected weights are right only with the statistics they were
     projected under. Copies live on the CPU.
 
     Attributes:
-        projected: The latest projected weights.
-        source: The live weights that they were projected from.
-        hidden: The live weights, while the field shows the projected ones.
+        projected: The latest projected weights, or None if the live ones are to serve.
+        source: The live weights that were last projected.
     """
 
     def __init__(self, node: nn.Module) -> None:
         self.node = node
         self.projected: Weights | None = None
         self.source: Weights | None = None
-        self.hidden: Weights | None = None
+        self._hidden: Weights | None = None
 
-    def read(self) -> Weights:
-        """A copy of what the field holds now."""
-        return {name: value.detach().to("cpu", copy=True) for name, value in _tensors(self.node)}
+    @property
+    def shown(self) -> bool:
+        return self._hidden is not None
 
-    @torch.no_grad()
-    def write(self, weights: Weights, node: nn.Module | None = None) -> None:
-        """Put these weights in the field, or in another of its kind."""
-        for name, value in _tensors(self.node if node is None else node):
-            value.copy_(weights[name])
-
-    def holds(self, weights: Weights | None, node: nn.Module | None = None) -> bool:
-        """Whether the field holds exactly these weights."""
-        return weights is not None and all(
-            torch.equal(value.cpu(), weights[name])
-            for name, value in _tensors(self.node if node is None else node)
-        )
+    def live(self) -> Weights:
+        """The weights that training would go on from. Edits of shown weights carry over to them."""
+        now = read(self.node)
+        if self._hidden is None or self.projected is None:
+            return now
+        shown = self.projected
+        return {name: self._hidden[name].where(now[name] == shown[name], now[name]) for name in now}
 
     def show(self) -> None:
         """Put the projected weights in the field."""
-        if self.projected is not None and self.hidden is None:
-            self.hidden = self.read()
-            self.write(self.projected)
+        if self.projected is not None and not self.shown:
+            self._hidden = read(self.node)
+            write(self.projected, self.node)
 
     def hide(self) -> None:
         """Put the live weights back."""
-        if self.hidden is not None:
-            self.write(self.hidden)
-            self.hidden = None
+        if self.shown:
+            write(self.live(), self.node)
+            self._hidden = None
+
+    def keep(self) -> None:
+        """Put the projected weights in the field for good."""
+        self.show()
+        self._hidden = None
+
+    def discard(self) -> None:
+        """Let the live weights serve from now on."""
+        self.hide()
+        self.projected = None
 
     def substitute(self, state: Weights, node: nn.Module) -> Weights:
         """Swap the projected weights into a `state_dict`, under every key that has this node's."""
@@ -65,6 +69,32 @@ class Shadow:
                 if isinstance(value, Tensor) and _place(value) in copies:
                     state[key] = copies[_place(value)].to(value)
         return state
+
+
+def read(node: nn.Module) -> Weights:
+    """A copy of the field's parameters and buffers."""
+    return {name: value.detach().to("cpu", copy=True) for name, value in _tensors(node)}
+
+
+@torch.no_grad()
+def write(weights: Weights, node: nn.Module) -> None:
+    for name, value in _tensors(node):
+        value.copy_(weights[name])
+
+
+@contextmanager
+def loaded(weights: Weights, node: nn.Module) -> Iterator[None]:
+    """In which the field holds these weights. It then gets its own back."""
+    own = read(node)
+    try:
+        write(weights, node)
+        yield
+    finally:
+        write(own, node)
+
+
+def same(first: Weights, second: Weights | None) -> bool:
+    return second is not None and all(torch.equal(first[name], second[name]) for name in first)
 
 
 def _tensors(node: nn.Module) -> list[tuple[str, Tensor]]:

@@ -20,6 +20,7 @@ from ..geometry import fourier
 from ..geometry.embedding import obstruction
 from ..geometry.frames import orthonormal
 from ..geometry.torus import Torus
+from ..numerics import on_the_users_device
 
 Encode = Callable[[Any, Any], Any]
 
@@ -73,7 +74,7 @@ class Simulator:
         errors = noise * self.fit.noise * errors / errors.nanmedian(0).values
         y += errors * torch.randn(y.shape, generator=generator)
         y = y.where(~torch.cat([part.states for part in chosen]).isnan(), math.nan)
-        y = (y[:, 0] if self.layout.scalar else y).to(like)
+        y = y.reshape(len(y), *self.layout.state_shape).to(like)
         # Times far from zero would lose their spacing in float32.
         precise = times.nan_to_num().abs().max() > 1e3 * elapsed.nan_to_num().abs().max()
         times = times.to(like.device) if precise else times.to(like)
@@ -98,7 +99,8 @@ class Simulator:
 
 def first_states(encode: Encode, t: Any, y: Any) -> Tensor:
     """What the encoder gives: of a distribution its mean, and of a tuple the first entry."""
-    z = encode(t, y)
+    with on_the_users_device():
+        z = encode(t, y)
     z = z.mean if isinstance(z, torch.distributions.Distribution) else z
     z = z[0] if isinstance(z, tuple | list) else z
     if not isinstance(z, Tensor) or z.ndim != 2 or len(z) != len(y):

@@ -1,6 +1,7 @@
 """Trains a latent model against a fixed field: the encoder is pulled onto that field's torus."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -9,17 +10,18 @@ from torch import Tensor, nn
 
 from ..data.recordings import read
 from ..errors import NoTorusError
-from ..fields.adapter import Field
+from ..fields import Field
 from ..fitting.fit import fit_torus
 from ..geometry.torus import Torus
 from ..models.attractor import Attractor
-from ..models.identification import Findings
+from ..models.dynamics import Dynamics
 from ..models.suitability import check_suitable, frequency_error
-from ..training import latent
-from ..training.solves import SolverWatch
-from . import host
+from ..numerics import on_the_cpu
+from . import latent_torus
+from .processes import Processes
+from .solves import SolverWatch
 
-# The tube is wide, since an encoder's first states are rough for much of its training.
+# The tube's radius. It is wide, since an encoder's first states are rough for a long time.
 RADIUS = 0.3
 # The gradient of the encoder's loss is made this many times as large as the task's. Simulated
 # recordings never run out, while the real ones can be learned by heart.
@@ -29,7 +31,10 @@ PULL = 4.0
 class Latent:
     """The fit of the observations, and the encoder's loss."""
 
-    def __init__(self, encode: latent.Encode, t: Any, y: Any, options: Mapping[str, Any]) -> None:
+    @on_the_cpu()
+    def __init__(
+        self, encode: latent_torus.Encode, t: Any, y: Any, options: Mapping[str, Any]
+    ) -> None:
         self.encode, self.options = encode, options
         self.recordings, self.layout = read(t, y, options["sigma"])
         if not (self.layout.listed or self.layout.batched):
@@ -41,37 +46,47 @@ class Latent:
         self.identify(t, y, options["sigma"])
 
     def identify(self, t: Any, y: Any, sigma: Any) -> None:
-        self._outcome: latent.Simulator | NoTorusError
+        self._outcome: latent_torus.Simulator | NoTorusError
         try:
             fit = fit_torus(t, y, **{**self.options, "sigma": sigma})
             check_suitable(fit)
-            self._outcome = latent.Simulator(fit, self.recordings, self.layout, self.shared_times)
+            self._outcome = latent_torus.Simulator(
+                fit, self.recordings, self.layout, self.shared_times
+            )
         except NoTorusError as error:
             self._outcome = error
 
     @property
-    def simulator(self) -> latent.Simulator:
+    def simulator(self) -> latent_torus.Simulator:
         if isinstance(self._outcome, NoTorusError):
             raise self._outcome
         return self._outcome
 
-    def observed(self) -> Findings:
+    def observed(self) -> Dynamics:
         """All that is known before the model is."""
-        return Findings([], self.simulator.fit)
+        if isinstance(self._outcome, NoTorusError):
+            return Dynamics(reason=str(self._outcome), recordings=self.recordings)
+        return Dynamics(fit=self._outcome.fit, recordings=self.recordings)
 
-    def findings(self, model: nn.Module, node: nn.Module) -> Findings:
+    def dynamics(self, model: nn.Module, node: nn.Module) -> Dynamics:
+        """The latent torus that this model's encoder can reach."""
         # The model is only looked at. cuDNN's recurrent layers have no gradient in that mode.
-        with Field(model).borrowed(), torch.backends.cudnn.flags(enabled=False):
-            torus = latent.prescribe(self.encode, _others(model, node), self.simulator, _like(node))
-        fit = self.simulator.fit
-        return Findings([Attractor.of(torus, None, RADIUS, frequency_error(fit))], fit)
+        try:
+            with Field(model).borrowed(), _without_cudnn():
+                weights, fit = _others(model, node), self.simulator.fit
+                torus = latent_torus.prescribe(self.encode, weights, self.simulator, _like(node))
+                return Dynamics([Attractor.of(torus, None, RADIUS, frequency_error(fit))], fit)
+        except NoTorusError as error:
+            return Dynamics(reason=str(error))
 
+    @on_the_cpu()
     def correct(
         self,
-        trainer: host.Trainer,
         watch: SolverWatch,
         torus: Torus,
         optimizer: torch.optim.Optimizer,
+        processes: Processes,
+        step: int,
     ) -> None:
         """Drop the field's gradients, and add the encoder's loss to those of the other weights.
 
@@ -81,20 +96,32 @@ class Latent:
             weight.grad = None
         stepped = [weight for group in optimizer.param_groups for weight in group["params"]]
         weights = [weight for weight in stepped if weight.grad is not None]
-        seed = 1 + trainer.global_step * trainer.world_size + trainer.global_rank
+        seed = 1 + step * processes.count + processes.rank
         like = _like(watch.node)
         with torch.enable_grad():
-            loss = latent.encoder_loss(self.encode, self.simulator, like, torus, watch.start, seed)
+            loss = latent_torus.encoder_loss(
+                self.encode, self.simulator, like, torus, watch.start, seed
+            )
         if not weights or not loss.requires_grad:
             return
         found = torch.autograd.grad(loss, weights, allow_unused=True)
         pairs = [(w.grad, g) for w, g in zip(weights, found, strict=True) if g is not None]
         if pairs:
             tasks, pulls = zip(*pairs, strict=True)
-            pull = trainer.strategy.reduce(_flat(pulls))
+            pull = processes.mean(_flat(pulls))
             pull = (PULL * pull * _flat(tasks).norm() / pull.norm()).nan_to_num(0, 0, 0)
             for task, part in zip(tasks, pull.split([task.numel() for task in tasks]), strict=True):
                 task += part.view(task.shape)
+
+
+@contextmanager
+def _without_cudnn() -> Iterator[None]:
+    # `cudnn.flags` would also set the older TF32 switch, which torch refuses beside the newer ones.
+    enabled, torch.backends.cudnn.enabled = torch.backends.cudnn.enabled, False
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.enabled = enabled
 
 
 def _like(node: nn.Module) -> Tensor:

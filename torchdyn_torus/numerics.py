@@ -1,0 +1,58 @@
+"""The settings of torch that the package computes under, whatever the user's are."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+
+# The user's default device, while `on_the_cpu` has put the CPU in its place.
+_users_device: ContextVar[torch.device | None] = ContextVar("users_device", default=None)
+
+
+@contextmanager
+def full_precision() -> Iterator[None]:
+    """Without autocast on the CPU, without TF32 anywhere, and with new tensors on the CPU."""
+    with torch.autocast("cpu", enabled=False), _ieee_products(), on_the_cpu():
+        yield
+
+
+@contextmanager
+def on_the_cpu() -> Iterator[None]:
+    """With new tensors on the CPU."""
+    with ExitStack() as stack:
+        if (device := torch.get_default_device()).type != "cpu":
+            stack.callback(_users_device.reset, _users_device.set(device))
+            stack.enter_context(torch.device("cpu"))
+        yield
+
+
+def on_the_users_device() -> AbstractContextManager[Any]:
+    """With new tensors where the user's own code expects them."""
+    return _users_device.get() or nullcontext()
+
+
+@contextmanager
+def _ieee_products() -> Iterator[None]:
+    backends: Any = torch.backends
+    with ExitStack() as stack:
+        if hasattr(backends, "fp32_precision"):
+            cudnn, mkldnn = backends.cudnn, backends.mkldnn
+            for kind in (backends.cuda.matmul, cudnn.conv, cudnn.rnn, mkldnn.matmul, mkldnn.conv):
+                if kind.fp32_precision not in ("ieee", "none"):
+                    stack.callback(_restore, kind, kind.fp32_precision)
+                    kind.fp32_precision = "ieee"
+        else:  # torch 2.8 has only the older switches, which later ones refuse to mix with these.
+            stack.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+            stack.callback(setattr, backends.cudnn, "allow_tf32", backends.cudnn.allow_tf32)
+            torch.set_float32_matmul_precision("highest")
+            backends.cudnn.allow_tf32 = False
+        yield
+
+
+def _restore(kind: Any, precision: str) -> None:
+    """Set a precision again. One that was inherited from a wider setting stays inherited."""
+    kind.fp32_precision = "none"
+    if kind.fp32_precision != precision:
+        kind.fp32_precision = precision
