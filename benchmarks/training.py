@@ -13,6 +13,11 @@ from torchdyn.core import NeuralODE
 DEFAULTS = {"accelerator": "cpu", "devices": 1}
 
 
+def placement() -> dict:
+    """The options that say where a Trainer runs."""
+    return DEFAULTS
+
+
 def network(size: int, width: int = 64, seed: int = 0) -> nn.Sequential:
     torch.manual_seed(seed)
     layers = [nn.Linear(size, width), nn.Tanh(), nn.Linear(width, width), nn.Tanh()]
@@ -61,5 +66,5 @@ def trainer(*callbacks, host=lightning, **options) -> lightning.Trainer:
     """A Trainer that prints and writes nothing unless asked to."""
     quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
     saves = any(type(callback).__name__ == "ModelCheckpoint" for callback in callbacks)
-    defaults = {**quiet, "enable_checkpointing": saves, **DEFAULTS}
+    defaults = {**quiet, "enable_checkpointing": saves, **placement()}
     return host.Trainer(callbacks=list(callbacks), **{**defaults, **options})

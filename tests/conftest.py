@@ -23,11 +23,25 @@ settings.load_profile("quick")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--device", default="cpu", help="where Trainers run: cpu, cuda or mps")
+    parser.addoption(
+        "--device", default="cpu", help="where Trainers run: cpu, cuda, mps or stand-in"
+    )
 
 
 def pytest_configure(config):
     training.DEFAULTS["accelerator"] = config.getoption("--device")
+    if config.getoption("--device") == "stand-in":
+        import stand_in  # Importing it registers the device with torch, for the whole process.
+
+        training.placement = stand_in.placement
+
+
+@pytest.fixture(scope="session")
+def device(pytestconfig):
+    """The accelerator of `--device`."""
+    if (name := pytestconfig.getoption("--device")) == "cpu":
+        pytest.skip("pass --device stand-in, or a real accelerator")
+    return torch.device(name.replace("-", ""), 0)
 
 
 @pytest.fixture(autouse=True)

@@ -3,6 +3,7 @@
 import math
 
 import torch
+from torch import nn
 
 from torchdyn_torus import Torus
 
@@ -15,6 +16,17 @@ X = CLEAN + 0.002 * torch.randn(CLEAN.shape, generator=torch.Generator().manual_
 HORIZON = 0.1 * torch.arange(301)
 # Plain training misses by more than 0.5 after the few steps that these tests take.
 GOOD = 0.05
+
+
+class Spring(nn.Module):
+    """A spring with a stiffness to learn, and a network for the rest."""
+
+    def __init__(self):
+        super().__init__()
+        self.stiffness, self.rest = nn.Parameter(torch.tensor(1.5)), network(2, 32)
+
+    def forward(self, x):
+        return self.stiffness * torch.stack([x[:, 1], -x[:, 0]], 1) + 0.3 * self.rest(x)
 
 
 def learner(**ode):

@@ -45,6 +45,34 @@ def test_each_recording_keeps_times_of_its_own():
     assert torch.equal(torch.stack([part.times for part in found.recordings]), t.double())
 
 
+@pytest.mark.parametrize("batch", [X, (TIMES, X)], ids=["x", "t, x"])
+def test_recordings_that_outlast_the_solve_are_taken_whole(batch):
+    found = collection.Collection(None, shared_clock=False)
+    found.add(batch, (START, T[:3]))
+    assert all(torch.allclose(part.times, T.double()) for part in found.recordings)
+
+
+def test_a_horizon_that_grows_within_the_batch():
+    class Growing(Learner):
+        def loss(self, x):
+            self.times = T[: 2 + self.global_step]
+            return super().loss(x[:, : len(self.times)])
+
+    assert holds_phase(fit(Growing(T, network(2, 32)), TorusRegularizer()))
+
+
+def test_windows_that_grow_are_collected_again():
+    class Curriculum(Learner):
+        def train_dataloader(self):
+            self.times = T[: (2, 9)[self.current_epoch > 0]]
+            return loader(X[::8, : len(self.times)])
+
+    model, regularizer = Curriculum(T, network(2, 32)), TorusRegularizer()
+    with pytest.warns(NoTorusWarning, match="distinct samples"):
+        trainer(regularizer, max_steps=3, reload_dataloaders_every_n_epochs=1).fit(model)
+    assert holds_phase(model)
+
+
 class Scaling(Learner):
     def loss(self, x):
         return super().loss(x / 10)

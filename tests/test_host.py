@@ -12,6 +12,7 @@ import torchdyn_torus
 from torchdyn_torus.fields import Field
 from torchdyn_torus.fields.stepping import SOLVERS, advance
 from torchdyn_torus.plugins import host
+from torchdyn_torus.training.solves import SolverWatch
 
 from training import Learner, loader, network, neural_ode, trainer
 
@@ -42,6 +43,16 @@ def test_the_field_of_a_second_order_ode_includes_the_velocities():
 )
 def test_functions_of_state_or_of_time_and_state(function):
     assert Field(function)(torch.ones(1, 1)) == -1
+
+
+def test_a_descending_t_span_is_seen_as_it_was_passed():
+    for solver in ("rk4", "dopri5"):
+        watch = SolverWatch(node := neural_ode(network(2), solver), None, None)
+        watch.open()
+        node.trajectory(X[:, 0], -T), node(X[:, 0], T)
+        watch.close()
+        assert [span.tolist() for _, span in watch.calls] == [(-T).tolist(), T.tolist()]
+        assert not {"step", "sync_device_dtype"} & set(vars(node.solver))
 
 
 @pytest.mark.parametrize("limit", [{"max_steps": 5}, {"max_epochs": 2}])

@@ -85,11 +85,9 @@ def error(model, t=TIMES):
 def test_one_channel_is_forecast_and_the_monitor_sees_the_latent_cycle(caplog):
     monitor = NormalFrameMonitor()
     logging.disable(logging.NOTSET)
-    logging.getLogger("lightning.pytorch").addHandler(caplog.handler)
     try:
         model = train(Model(), monitor)
     finally:
-        logging.getLogger("lightning.pytorch").removeHandler(caplog.handler)
         logging.disable(logging.INFO)
     assert "holds that field fixed" in caplog.text
     assert error(model) < 0.08
@@ -135,6 +133,12 @@ def test_the_field_stays_fixed_and_a_resumed_run_ends_alike(tmp_path):
     }
     assert unmoved == {key for key in first if key.startswith("node")}
     assert same(train(Model(), checkpoint=tmp_path / "step=3.ckpt", max_steps=5), whole)
+
+
+@pytest.mark.skipif(not hasattr(torch.backends, "fp32_precision"), reason="it came with torch 2.9")
+def test_it_works_beside_torchs_newer_precision_settings(monkeypatch):
+    monkeypatch.setattr(torch.backends, "fp32_precision", "ieee")
+    assert train(Model(), max_steps=1).trainer.callbacks[0].projection.succeeded
 
 
 class Augmented(Learner):

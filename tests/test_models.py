@@ -1,5 +1,7 @@
 """The regulariser on the models that people write."""
 
+import math
+
 import lightning
 import pytest
 import pytorch_lightning
@@ -7,14 +9,21 @@ import torch
 import torchdiffeq
 import torchode
 from torch import nn
-from torchdyn.core import NeuralODE, NeuralSDE
+from torchdyn.core import MultipleShootingLayer, NeuralODE, NeuralSDE, ODEProblem
 from torchdyn.core.defunc import SDEFunc
 from torchdyn.nn import DataControl, DepthCat
 
-from torchdyn_torus import NormalFrameMonitor, TorusRegularizer
+from torchdyn_torus import (
+    NormalFrameMonitor,
+    SolverWarning,
+    TorusRegularizer,
+    find_torus,
+    normal_frame,
+    project,
+)
 
-from cycle import CIRCLE, GOOD, T, X, fit, holds_phase, learner, miss
-from training import Learner, loader, network, trainer
+from cycle import CIRCLE, GOOD, HORIZON, T, X, fit, holds_phase, learner, miss
+from training import Learner, loader, network, neural_ode, trainer
 
 
 class Solving(Learner):
@@ -30,6 +39,11 @@ class OfTimeAndState(nn.Module):
         self.net = network(2, 32)
 
     def forward(self, t, x, args=None):
+        return self.net(x)
+
+
+class Wrapped(OfTimeAndState):
+    def forward(self, x):
         return self.net(x)
 
 
@@ -115,6 +129,53 @@ def test_the_neural_ode_can_be_the_lightning_module():
 
     node = Itself(OfTimeAndState(), solver="rk4")
     assert miss(fit(node, TorusRegularizer(), host=pytorch_lightning).trajectory) < GOOD
+
+
+@pytest.mark.parametrize("options", [{}, {"loss": {}}], ids=["projected", "with the loss"])
+def test_a_compiled_field_holds_phase(options):
+    monitor, field = NormalFrameMonitor(), torch.compile(Wrapped(), backend="aot_eager")
+    model = fit(Learner(T, field), TorusRegularizer(**options), monitor, max_steps=3)
+    assert holds_phase(model)
+    assert monitor.history[-1].status == "attracting"
+
+
+def test_a_bare_ode_problem_holds_phase_and_is_warned_of_its_tolerance():
+    model = Solving(T, network(2, 32))
+    model.node = ODEProblem(model.net, "dopri5", atol=1e-3, rtol=1e-3)
+    with pytest.warns(SolverWarning):
+        fit(model, TorusRegularizer())
+    assert miss(lambda x, t: model.node(x, t)[1]) < GOOD
+
+
+def test_a_multiple_shooting_layer_holds_phase():
+    model, monitor = Solving(T, network(2, 32)), NormalFrameMonitor()
+    model.node = MultipleShootingLayer(model.net, "mszero")
+    fit(model, TorusRegularizer(T, X), monitor)
+    assert miss(neural_ode(model.net).trajectory) < GOOD
+    assert monitor.history[-1].status == "attracting"
+
+
+def travelling_wave(phases, t):
+    """Two channels on a ring of three cells, (batch, time, 2, 3)."""
+    theta = phases[:, None, None] + 2 * t[:, None] + math.tau * torch.arange(3) / 3
+    return torch.stack([theta.cos(), theta.sin()], 2)
+
+
+@pytest.mark.parametrize("given", [False, True], ids=["collected", "given"])
+def test_a_convolutional_field_on_a_grid_holds_phase(given):
+    ring = nn.Conv1d(2, 24, 3, padding=1, padding_mode="circular")
+    net = nn.Sequential(ring, nn.Tanh(), nn.Conv1d(24, 2, 1))
+    x = travelling_wave(math.tau * torch.rand(64), T) + 0.002 * torch.randn(64, 9, 2, 3)
+    regularizer, monitor = TorusRegularizer(*(T, x) * given), NormalFrameMonitor()
+    node = fit(Learner(T, net), regularizer, monitor, data=loader(x), max_steps=2).node
+    truth = travelling_wave(torch.arange(3.0), HORIZON)
+    assert (node.trajectory(truth[:, 0], HORIZON).transpose(0, 1) - truth).abs().max() < GOOD
+    assert monitor.history[-1].status == "attracting"
+    if given:
+        assert regularizer.fit.predict(T).shape == x.shape
+        torus = find_torus(node, truth[0, 0], state_shape=(2, 3))
+        assert normal_frame(node, torus, state_shape=(2, 3)).attracting
+        assert project(node, torus, state_shape=(2, 3)).succeeded
 
 
 def by_torchdiffeq(field, start, t):

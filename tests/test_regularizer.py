@@ -119,6 +119,21 @@ def test_a_checkpoint_of_format_1_resumes_from_its_live_weights(circle):
     assert callback.projection.stepping.size == stored["step"]
 
 
+def test_a_checkpoint_of_format_2_resumes_with_its_attractor_and_live_weights():
+    path, system = (
+        Path(__file__).parent / "stored" / "regularizer-format-2.ckpt",
+        SYSTEMS["van der Pol"],
+    )
+    (stored,) = torch.load(path, weights_only=True)["callbacks"].values()
+    seen, (t, x) = [], record(system, kick=0.2)
+    look = LambdaCallback(on_train_batch_start=lambda _, m, *__: seen.append(m.net[0].weight + 0))
+    callback, model = TorusRegularizer(), Learner(t, network(2, 32))
+    trainer(callback, look, max_steps=3).fit(model, loader(x), ckpt_path=path)
+    assert torch.equal(seen[0].cpu(), stored["live"]["vf.vf.0.weight"])
+    assert callback.projection.measured_rate == stored["attractors"][0]["rate"]
+    assert forecast_error(system, model.net, 301) < 0.05
+
+
 def test_a_checkpoint_made_after_fit_resumes_too(regularizer, final, tmp_path):
     train(regularizer, max_steps=7).trainer.save_checkpoint(tmp_path / "after.ckpt")
     assert holds_phase(torch.load(tmp_path / "after.ckpt", weights_only=True)["state_dict"])
@@ -218,6 +233,22 @@ def test_one_of_several_neural_odes_is_picked_by_name(regularizer):
     with pytest.raises(ValueError, match="no submodule"):
         fit(field="nod")
     assert [error < 0.05 for error in fit(field="spare")] == [False, True]
+
+
+def test_two_fields_that_are_given_as_modules_share_a_trainer_and_resume(regularizer, tmp_path):
+    def fit(*others, **options):
+        model = Learner(T, network(3, 32))
+        model.spare = neural_ode(network(3, 32, seed=1))
+        both = [
+            TorusRegularizer(torus=regularizer.torus, field=f) for f in (model.node, model.spare)
+        ]
+        trainer(*both, *others, max_steps=2).fit(model, loader(X), **options)
+        return model
+
+    model = fit(ModelCheckpoint(tmp_path, "{step}", save_top_k=-1))
+    assert forecast_error(SYSTEM, model.net, 301) < 0.05
+    assert forecast_error(SYSTEM, model.spare.vf.vf.vf, 301) < 0.05
+    assert same(fit(ckpt_path=tmp_path / "step=1.ckpt").state_dict(), model.state_dict())
 
 
 def test_a_state_of_another_size_is_refused_before_training(circle):

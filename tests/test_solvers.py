@@ -69,6 +69,18 @@ def test_steps_that_differ_between_batches_are_uneven():
     assert regularizer.projection.stepping is None
 
 
+def test_the_steps_are_those_that_training_ends_with():
+    class Coarsening(Learner):
+        def training_step(self, batch, index):
+            stride = 1 + (self.global_step > 1)
+            self.times = T[::stride]
+            return self.loss(batch[0][:, ::stride])
+
+    regularizer = TorusRegularizer(torus=CIRCLE)
+    fit(Coarsening(T, network(2, 32), solver="euler"), regularizer, max_steps=10)
+    assert regularizer.projection.stepping.size == pytest.approx(0.2)
+
+
 @pytest.mark.parametrize(("tolerance", "warned"), [(1e-3, True), (1e-6, False)])
 def test_an_adaptive_solver_is_warned_of_where_its_tolerance_loses_phase(tolerance, warned):
     model = learner(solver="dopri5", atol=tolerance, rtol=tolerance)

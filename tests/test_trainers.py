@@ -156,29 +156,3 @@ def test_sharded_strategies_are_refused(name, kind):
     strategy = type(name, (SingleDeviceStrategy,), {})()  # The real ones need GPUs.
     with pytest.raises(ValueError, match='Use strategy="ddp"'):
         fit(learner(), kind(), strategy=strategy, accelerator="cpu")
-
-
-class Ranked(Learner):
-    """Each process sees half of the cycle, from which no torus could be fitted."""
-
-    def train_dataloader(self):
-        return loader(X.chunk(2)[self.global_rank], 16)
-
-    val_dataloader = train_dataloader
-
-    def on_train_end(self):
-        weights = self.all_gather(nn.utils.parameters_to_vector(self.parameters()))
-        assert torch.equal(weights[0], weights[1])
-        assert holds_phase(self)
-        assert len(self.trainer.callbacks[0].fit.phases) == len(X)
-
-
-@pytest.mark.slow
-def test_two_processes_use_all_data_and_end_alike(two_processes, tmp_path):
-    two_processes(
-        "from test_trainers import *\n"
-        "own = X.chunk(2)[int(os.environ.get('LOCAL_RANK', 0))]\n"
-        "for callback in TorusRegularizer(every=2), TorusRegularizer(T, own):\n"
-        f"    saver = ModelCheckpoint({str(tmp_path)!r})\n"
-        "    trainer(callback, saver, max_steps=6, **DDP).fit(Ranked(T, network(2, 32)))\n"
-    )

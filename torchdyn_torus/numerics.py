@@ -1,11 +1,12 @@
 """The settings of torch that the package computes under, whatever the user's are."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, Self
 
 import torch
+from torch import Tensor, nn
 
 # The user's default device, while `on_the_cpu` has put the CPU in its place.
 _users_device: ContextVar[torch.device | None] = ContextVar("users_device", default=None)
@@ -31,6 +32,17 @@ def on_the_cpu() -> Iterator[None]:
 def on_the_users_device() -> AbstractContextManager[Any]:
     """With new tensors where the user's own code expects them."""
     return _users_device.get() or nullcontext()
+
+
+class Float64Module(nn.Module):
+    """A module that stays on the CPU when it is sent to a device with no float64, such as MPS."""
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        try:
+            fn(next(self.parameters()).new_zeros(1))
+        except TypeError:
+            return self
+        return super()._apply(fn, recurse)
 
 
 @contextmanager

@@ -17,6 +17,7 @@ from ..fitting.fit import fit_torus
 from ..fitting.result import TorusFit
 from ..models.suitability import check_suitable, tube_radius
 from ..plugins.regularizer import TorusRegularizer
+from ..projection.report import Projection
 from . import report
 from .learner import REGULARISED, forecast_error, train_both
 from .scaling import Scaling
@@ -92,7 +93,7 @@ def run(
         "window": plan.length,
         "training_steps": steps,
         "seed": seed,
-        "projection": regularizer.projection and asdict(regularizer.projection),
+        "projection": regularizer.projection and _as_json(regularizer.projection),
         "errors": {name: _finite(error) for name, error in errors.items()},
         "column_errors": {name: list(map(_finite, row)) for name, row in by_column.items()},
     }
@@ -171,6 +172,11 @@ def _windows(
 
 def _weights(sigma: Tensor) -> Tensor:
     return (sigma.nanmedian(0).values / sigma).square()
+
+
+def _as_json(projection: Projection) -> dict[str, Any]:
+    figures = asdict(projection).items()
+    return {name: _finite(value) if isinstance(value, float) else value for name, value in figures}
 
 
 def _finite(error: float) -> float | None:

@@ -16,6 +16,7 @@ from .adapter import Field, gradients, linearised
 from .forcing import CLOCK
 
 LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
+CONTAINERS = (nn.ParameterList, nn.ParameterDict)
 # A term counts as absent under this share of the terms beside it, which allows for rounding.
 NEGLIGIBLE = 1e-3
 # Eigenvalues of a chain such as ẋ = v move by the square root of a rounding error.
@@ -36,22 +37,28 @@ def structure(field: Field, states: Tensor) -> str | None:
         try:
             _randomise(field)
             return _form(field, states)
+        except RuntimeError:  # A plain network takes any weights. An inverse or a root may not.
+            return "terms that hold only for some weights"
         finally:
             field.load_weights(start)
 
 
 def constants(field: Field) -> list[Tensor]:
-    """The trainable numbers and vectors that are no part of a layer."""
+    """The trainable parameters that are no part of a network."""
+    modules = list(field.module.modules())
+    # Without torch's own layers, bare matrices are a network that was written by hand.
+    layered = any(isinstance(module, LAYERS) for module in modules)
     return [
         weight
-        for module in field.module.modules()
-        if not type(module).__module__.startswith("torch.nn") or isinstance(module, _CONTAINERS)
+        for module in modules
+        if isinstance(module, CONTAINERS) or not _is_torchs(module)
         for name, weight in module.named_parameters(recurse=False)
-        if weight.requires_grad and weight.ndim < 2 and "bias" not in name
+        if weight.requires_grad and (layered or weight.ndim < 2) and "bias" not in name
     ]
 
 
-_CONTAINERS = (nn.ParameterList, nn.ParameterDict)
+def _is_torchs(module: nn.Module) -> bool:
+    return isinstance(module, LAYERS) or type(module).__module__.startswith("torch.nn")
 
 
 def _form(field: Field, states: Tensor) -> str | None:
@@ -76,7 +83,8 @@ def _form(field: Field, states: Tensor) -> str | None:
     if sum(weight.ndim > 1 for weight in field.module.parameters()) < 2:
         return "learnable coefficients and no hidden layer"
     learned = whole - known
-    if learned.diagonal(0, 1, 2).sum(1).norm() < NEGLIGIBLE * learned.norm():
+    diagonals = learned.diagonal(0, 1, 2)
+    if learned.any() and diagonals.sum(1).norm() <= NEGLIGIBLE * diagonals.norm():
         return "a divergence that no weight can change"
     return None
 
@@ -92,13 +100,14 @@ def _randomise(field: Field) -> None:
 
 @contextmanager
 def _without_networks(field: Field) -> Iterator[None]:
-    """Have each trainable layer give a constant, and zero all other trainable matrices."""
+    """Have each trainable layer give a constant, and zero the networks' other matrices."""
     with ExitStack() as hooks, torch.no_grad():
         for module in field.module.modules():
             if isinstance(module, LAYERS) and any(p.requires_grad for p in module.parameters()):
                 hooks.enter_context(module.register_forward_hook(_constant))
+        known = set(constants(field))
         for weight in field.weights.values():
-            if weight.ndim > 1:
+            if weight.ndim > 1 and weight not in known:
                 weight.zero_()
         with torch.enable_grad():
             yield

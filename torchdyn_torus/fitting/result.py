@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..data.recordings import Layout
 from ..geometry.torus import Torus
+from ..numerics import on_the_cpu
 from .samples import Units
 from .uncertainty import Uncertainty
 
@@ -113,6 +114,7 @@ class TorusFit:
     @overload
     def predict(self, t: Any, *, band: float, noise: bool = False) -> Band: ...
 
+    @on_the_cpu()
     def predict(self, t: Any, *, band: float | None = None, noise: bool = False) -> States | Band:
         """The recordings at the times `t`, on their own clocks, in float64 and laid out like `x`.
 

@@ -8,6 +8,7 @@ import torch
 from scipy.spatial import KDTree
 from torch import Tensor, nn
 
+from ..numerics import Float64Module, on_the_cpu
 from . import fourier, spectral
 
 MAX_DIM = 3
@@ -23,7 +24,7 @@ FLAT = 1e-6
 MAX_GRID = 2**18
 
 
-class Torus(nn.Module):
+class Torus(Float64Module):
     r"""A Fourier torus :math:`K(\theta) = \sum_k \hat K_k e^{i k \cdot \theta}`.
 
     Motion on it is :math:`x(t) = K(\theta_0 + \omega t)`. With one frequency it is a limit cycle.
@@ -41,6 +42,7 @@ class Torus(nn.Module):
     frequencies: Tensor
     wavevectors: Tensor
 
+    @on_the_cpu()
     def __init__(
         self,
         frequencies: Sequence[float] | Tensor,
@@ -63,6 +65,7 @@ class Torus(nn.Module):
 
     @classmethod
     @torch.no_grad()
+    @on_the_cpu()
     def from_function(
         cls,
         embedding: Callable[[Tensor], Tensor],
@@ -157,6 +160,7 @@ class Torus(nn.Module):
         return self._evaluate(theta, fourier.gradient(self.coefficients, self.wavevectors))
 
     @torch.no_grad()
+    @on_the_cpu()
     def phase(self, x: Tensor, near: Tensor | None = None) -> Tensor:
         """The phases, in [0, 2π), of the torus points nearest to the states x (..., state).
 
@@ -164,10 +168,10 @@ class Torus(nn.Module):
         those phases. A state with a NaN has NaN phases.
         """
         x = self._checked(x, "x", self.state_size, "channels")
-        states, scale = x.to(self.coefficients), self.scale
+        states, scale = _moved(x, self.coefficients), self.scale
         known = states.isfinite().all(-1, keepdim=True)
         states = states.where(known, 0)
-        theta = self._look_up(states) if near is None else near.to(states)
+        theta = self._look_up(states) if near is None else _moved(near, states)
         for _ in range(DESCENT_STEPS):
             tangents = self.tangents(theta) / scale[:, None]
             miss = (states - self(theta)) / scale
@@ -176,21 +180,23 @@ class Torus(nn.Module):
             trials = torch.stack([theta + length * step for length in (1, 0.5, 0.1, 0)])
             best = ((states - self(trials)) / scale).square().sum(-1).argmin(0)
             theta = trials.take_along_dim(best[None, ..., None], 0)[0]
-        return (theta % math.tau).where(known, math.nan).to(x)
+        return _moved((theta % math.tau).where(known, math.nan), x)
 
     def distance(self, x: Tensor) -> Tensor:
         """How far the states x (..., state) are from the torus, whose own radius counts as 1."""
-        return ((x - self(self.phase(x))) / self.unit.to(x)).norm(dim=-1)
+        return ((x - self(self.phase(x))) / _moved(self.unit, x)).norm(dim=-1)
 
+    @on_the_cpu()
     def forecast(self, x0: Tensor, t: Tensor) -> Tensor:
         """Follow the torus from the points nearest to x0 (batch, state), the states at t[0].
 
         `t` is (time,) or (batch, time), and the result is (batch, time, state).
         """
         x0 = self._checked(x0, "x0", self.state_size, "channels")
-        t = torch.as_tensor(t, dtype=self.frequencies.dtype, device=self.frequencies.device)
-        start = self.phase(x0.to(self.coefficients))[..., None, :]
-        return self(start + (t - t[..., :1])[..., None] * self.frequencies).to(x0)
+        t = t if isinstance(t, Tensor) else torch.as_tensor(t, dtype=torch.float64)
+        t = _moved(t, self.frequencies)
+        start = self.phase(_moved(x0, self.coefficients))[..., None, :]
+        return _moved(self(start + (t - t[..., :1])[..., None] * self.frequencies), x0)
 
     def extra_repr(self) -> str:
         frequencies = ", ".join(f"{value:.7g}" for value in self.frequencies.tolist())
@@ -198,10 +204,10 @@ class Torus(nn.Module):
 
     def _evaluate(self, theta: Tensor, coefficients: Tensor) -> Tensor:
         theta = self._checked(theta, "theta", self.dim, "phases")
-        flat = theta.to(coefficients).reshape(-1, self.dim)
+        flat = _moved(theta, coefficients).reshape(-1, self.dim)
         parts = flat.split(max(1, 2**22 // len(coefficients)))  # 32 MB of basis at a time
         values = [fourier.basis(part, self.wavevectors) @ coefficients.flatten(1) for part in parts]
-        return torch.cat(values).reshape(*theta.shape[:-1], *coefficients.shape[1:]).to(theta)
+        return _moved(torch.cat(values).reshape(*theta.shape[:-1], *coefficients.shape[1:]), theta)
 
     def _look_up(self, states: Tensor) -> Tensor:
         theta = fourier.scatter(LOOKUP_POINTS[self.dim], self.dim).to(states)
@@ -211,7 +217,7 @@ class Torus(nn.Module):
 
     @staticmethod
     def _checked(value: Tensor, name: str, size: int, what: str) -> Tensor:
-        value = torch.as_tensor(value)
+        value = value if isinstance(value, Tensor) else torch.as_tensor(value)
         if value.shape[-1:] != (size,):
             raise ValueError(
                 f"{name} has shape {tuple(value.shape)}, but its last axis must hold this "
@@ -227,6 +233,13 @@ class Torus(nn.Module):
             size = (1 + 2 * len(wavevectors), self.state_size)
             self.coefficients.data = self.coefficients.new_zeros(size)
         super()._load_from_state_dict(state, prefix, *args)
+
+
+def _moved(values: Tensor, like: Tensor) -> Tensor:
+    """`values.to(like)`, cast on the side that is sure to have float64."""
+    if like.dtype == torch.float64:
+        return values.to(like.device).to(like.dtype)
+    return values.to(like.dtype).to(like.device)
 
 
 def left_inverse(tangents: Tensor) -> Tensor:

@@ -3,13 +3,14 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..constraints.orbits import exact_stepping
 from ..data import overlaps
-from ..data.recordings import Recording
+from ..data.recordings import Recording, read
 from ..errors import NoTorusError
 from ..fields.forcing import split_clock, with_clock
 from ..fitting.fit import TorusFit
@@ -44,6 +45,13 @@ class Dynamics:
     reason: str | None = None
     recordings: Sequence[Recording] = ()
     state_shape: tuple[int, ...] = ()
+
+    @classmethod
+    @full_precision()
+    def of_recordings(cls, t: Any, x: Any, sigma: Any) -> "Dynamics":
+        """The data alone, with nothing found in it yet."""
+        recordings, layout = read(t, x, sigma)
+        return cls(recordings=recordings, state_shape=layout.state_shape)
 
     @classmethod
     @full_precision()

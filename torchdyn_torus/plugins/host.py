@@ -158,13 +158,13 @@ def averages(trainer: Any) -> bool:
     return any(is_a(other, AVERAGERS) for other in trainer.callbacks)
 
 
-def put_first(trainer: Any, kind: type[Callback]) -> None:
-    """Have the hooks of these callbacks run before all others but those that average weights."""
+def put_first(trainer: Any, *kinds: type[Callback]) -> None:
+    """Have the hooks of these callbacks run first, or else right after those that average."""
+    ours = [other for kind in kinds for other in trainer.callbacks if isinstance(other, kind)]
+    others = [other for other in trainer.callbacks if not isinstance(other, kinds)]
+    place = max((i + 1 for i, other in enumerate(others) if is_a(other, AVERAGERS)), default=0)
     # A new list, since Lightning is going through the old one.
-    trainer.callbacks = sorted(
-        trainer.callbacks,
-        key=lambda other: (not is_a(other, AVERAGERS), not isinstance(other, kind)),
-    )
+    trainer.callbacks = [*others[:place], *ours, *others[place:]]
 
 
 def save_last_again(trainer: Any, outdated: bool) -> None:

@@ -71,7 +71,8 @@ class NormalFrameMonitor(host.Callback):
 
     def setup(self, trainer: Any, pl_module: nn.Module, stage: str) -> None:
         self._watch, self._training = None, False
-        host.put_first(trainer, TorusRegularizer)
+        if host.averages(trainer):
+            host.put_first(trainer, TorusRegularizer, NormalFrameMonitor)
         if stage == "fit" and not self.supplied:
             host.check_unsharded(trainer)
 

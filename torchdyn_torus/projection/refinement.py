@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from ..data.recordings import Recording
+from ..errors import NoTorusError
 from ..fields import Field, Stepping, gradients, precise
 from ..fields.structure import constants
 from .report import Projection
@@ -48,7 +49,12 @@ def refine(
 ) -> Projection:
     """Move the weights in place towards those whose orbits, by these steps, follow the series."""
     with precise(field, examples, trainable=True) as copy:
-        data = Trajectories(copy.field, series, stepping)
+        try:
+            data = Trajectories(copy.field, series, stepping)
+        except NoTorusError as error:
+            return Projection(
+                f"the data cannot refine it. {error}".rstrip("."), method="refinement"
+            )
         before = data.forecast_error(copy.field)
         steps = _anneal(copy.field, data, min(max_steps, MAX_STEPS))
         after, weights = data.forecast_error(copy.field), copy.field.copy_weights()

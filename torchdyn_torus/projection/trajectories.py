@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ..data.nodes import Nodes, Standardised
 from ..data.recordings import Recording
+from ..errors import NoTorusError
 from ..fields import Field, Stepping
 from ..fields.stepping import advance
 
@@ -17,7 +18,8 @@ REACH = 0.5
 NARROWEST = 0.02
 # Gaps that exceed the user's step by less than this share are that step, rounded.
 ROUNDING = 0.01
-# The most values that are used, and the most entries in the Jacobians of their steps.
+# The most channels, the most values that are used, and the most entries in their steps' Jacobians.
+MAX_CHANNELS = 256
 MAX_VALUES = 48_000
 MAX_ENTRIES = 2**23
 # The offset of central differences, in spreads. It suits float32 as well as float64.
@@ -37,7 +39,9 @@ class Trajectories:
 
     def __init__(self, field: Field, series: list[Recording], stepping: Stepping | None) -> None:
         size = series[0].states.shape[1]
-        most = max(min(MAX_VALUES // size, MAX_ENTRIES // size**2), 16)
+        if size > MAX_CHANNELS:
+            raise NoTorusError(f"The state has {size} channels, and the limit is {MAX_CHANNELS}.")
+        most = min(MAX_VALUES // size, MAX_ENTRIES // size**2)
         # An even choice among the series, whatever order they came in.
         series = sorted(series, key=lambda one: float(one.states[0].nansum()))
         series = series[:: math.ceil(sum(len(one.times) for one in series) / most)]

@@ -17,8 +17,8 @@ from .weights import loaded
 Objective = Callable[[], Any]
 
 # New weights are clearly worse at this many times the loss. A trained network learns to damp the
-# noise of its first states, and an exact field carries it along, which alone can double a loss.
-CLEARLY_WORSE = 3.0
+# noise of its first states, and an exact field carries it along, which can nearly double a loss.
+CLEARLY_WORSE = 2.0
 # An adaptive solver never ends on a field that blows up. So new weights may call the field only so
 # many times as often as the trained ones, and so many times more.
 CALLS = 20

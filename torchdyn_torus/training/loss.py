@@ -13,7 +13,7 @@ from ..geometry import fourier, spectral
 from ..geometry.embedding import obstruction
 from ..geometry.frames import normal_basis
 from ..geometry.torus import Torus
-from ..numerics import on_the_cpu
+from ..numerics import Float64Module, on_the_cpu
 
 # The highest mode that is learned, at first and at last.
 FIRST_MODE, LAST_MODE = 2, 8
@@ -27,7 +27,7 @@ FRAME_FLOOR = 1e-5
 GRID_STEPS = (math.sqrt(2), math.sqrt(3), math.sqrt(5))
 
 
-class TorusLoss(nn.Module):
+class TorusLoss(Float64Module):
     r"""The loss that makes a torus invariant and attracting: `TorusLoss(torus)(field)`.
 
     .. math::

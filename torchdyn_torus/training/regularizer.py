@@ -9,7 +9,7 @@ from typing import Any
 from torch import nn
 
 from ..data.recordings import Recording
-from ..errors import SolverWarning
+from ..errors import NoTorusError, SolverWarning
 from ..fields import Field, Stepping, Weights
 from ..fields.stepping import given_stepping
 from ..fields.structure import structure
@@ -24,7 +24,7 @@ from ..projection.trajectories import Trajectories
 from . import guard, notices, solves
 from .processes import Processes
 from .settings import Settings
-from .weights import ProjectedWeights, loaded, read, same
+from .weights import ProjectedWeights, loaded, read, same, write
 
 # By default projected weights serve for this many steps, or this share of the steps so far if
 # that is more. So projecting costs a shrinking part of a long run.
@@ -101,15 +101,19 @@ class Regularizer:
         **options: Any,
     ) -> None:
         self.settings = Settings(**options)
-        if not isinstance(t, Dynamics):
-            if (t is None) != (x is None) or (x is None) == (torus is None):
-                raise ValueError("Pass either the recordings, as t and x, or a torus.")
-            t = self.settings.dynamics(t, x, torus)
         self.weights, self.processes = ProjectedWeights(field), Processes()
         self.projection: Projection | None = None
         self._objective, self._notices = objective, notices.Notices()
         self._projected_at: int | None = None
-        self.adopt(t)
+        if isinstance(t, Dynamics):
+            self.adopt(t)
+            return
+        if (t is None) != (x is None) or (x is None) == (torus is None):
+            raise ValueError("Pass either the recordings, as t and x, or a torus.")
+        # A field with physics in it needs no torus, so none is sought for it.
+        self.adopt(Dynamics() if x is None else Dynamics.of_recordings(t, x, self.settings.sigma))
+        if not self.active:
+            self.adopt(self.settings.dynamics(t, x, torus))
 
     @property
     def fit(self) -> TorusFit | None:
@@ -123,7 +127,7 @@ class Regularizer:
 
     @property
     def torus(self) -> Torus | None:
-        """The main torus, in the field's own state, or None."""
+        """The main torus, in the field's own state. None is sought for a field with physics."""
         return next(iter(self.tori), None)
 
     @contextmanager
@@ -199,7 +203,7 @@ class Regularizer:
             weights.show()
 
     def _is_due(self, step: int | None) -> bool:
-        if step is None or (last := self._projected_at) is None:
+        if step is None or (last := self._projected_at) is None or self.weights.outgrown:
             return True
         return step - last >= (self.settings.every or max(EVERY, EVERY_SHARE * last))
 
@@ -263,16 +267,15 @@ class Regularizer:
             return guard.compare(self._objective, node, node, live, new)
         return self._forecast_losses(live, new)
 
-    def _forecast_losses(self, live: Weights, new: Weights) -> guard.Losses:
-        """The mean square errors of short forecasts of the data."""
-        field = self._field()
-        with field.borrowed():
+    def _forecast_losses(self, live: Weights, new: Weights) -> guard.Losses | None:
+        """The mean square errors of short forecasts of the data, unless it allows for none."""
+        field, node = self._field(), self.weights.node
+        with suppress(NoTorusError), field.borrowed(), loaded(new, node):
             data = Trajectories(field, self._series(), self.stepping)
-            errors = []
-            for weights in live, new:
-                with loaded(weights, self.weights.node):
-                    errors.append(data.forecast_error(field) ** 2)
-        return guard.Losses(*errors)
+            after = data.forecast_error(field)
+            write(live, node)
+            return guard.Losses(data.forecast_error(field) ** 2, after**2)
+        return None
 
     def _announce(self, report: Projection, step: int | None) -> None:
         self._notices.complain(report, step)

@@ -2,7 +2,7 @@
 
 import copy
 import random
-from collections import deque
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -47,11 +47,11 @@ def _scratch_copy(value: Any) -> Any:
     if isinstance(value, Tensor):
         is_state = not (isinstance(value, nn.Parameter) or value.requires_grad)
         return value.clone() if is_state and value.numel() <= LARGEST_STATE else value
-    if isinstance(value, dict):
+    if type(value) in (dict, OrderedDict, defaultdict):
         scratch = copy.copy(value)
         scratch.update({key: _scratch_copy(item) for key, item in value.items()})
         return scratch
-    if isinstance(value, list | set | deque):
+    if type(value) in (list, set, deque):
         return copy.copy(value)
     if isinstance(
         value, torch.Generator | np.random.Generator | np.random.RandomState | random.Random

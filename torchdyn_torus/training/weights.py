@@ -25,36 +25,46 @@ class ProjectedWeights:
         self.node = node
         self.projected: Weights | None = None
         self.source: Weights | None = None
-        self._hidden: Weights | None = None
+        # While projected weights are shown, each tensor's shown and live values. They are kept by
+        # tensor and not by name, since pruning renames them.
+        self._hidden: dict[Tensor, tuple[Tensor, Tensor]] = {}
 
     @property
     def shown(self) -> bool:
-        return self._hidden is not None
+        return bool(self._hidden)
+
+    @property
+    def outgrown(self) -> bool:
+        """Whether the field has other tensors than the projected weights are for."""
+        names = dict(_tensors(self.node)).keys()
+        return self.projected is not None and self.projected.keys() != names
 
     def live(self) -> Weights:
         """The weights that training would go on from. Edits of shown weights carry over to them."""
-        now = read(self.node)
-        if self._hidden is None or self.projected is None:
-            return now
-        shown = self.projected
-        return {name: self._hidden[name].where(now[name] == shown[name], now[name]) for name in now}
+        weights = read(self.node)
+        for name, tensor in _tensors(self.node):
+            if tensor in self._hidden:
+                shown, hidden = self._hidden[tensor]
+                weights[name] = hidden.where(weights[name] == shown, weights[name])
+        return weights
 
     def show(self) -> None:
         """Put the projected weights in the field."""
         if self.projected is not None and not self.shown:
-            self._hidden = read(self.node)
+            live, tensors = read(self.node), _tensors(self.node)
+            self._hidden = {tensor: (self.projected[name], live[name]) for name, tensor in tensors}
             write(self.projected, self.node)
 
     def hide(self) -> None:
         """Put the live weights back."""
         if self.shown:
             write(self.live(), self.node)
-            self._hidden = None
+            self._hidden = {}
 
     def keep(self) -> None:
         """Put the projected weights in the field for good."""
         self.show()
-        self._hidden = None
+        self._hidden = {}
 
     def discard(self) -> None:
         """Let the live weights serve from now on."""
@@ -63,7 +73,7 @@ class ProjectedWeights:
 
     def substitute(self, state: Weights, node: nn.Module) -> Weights:
         """Swap the projected weights into a `state_dict`, under every key that has this node's."""
-        if self.projected is not None:
+        if self.projected is not None and not self.shown:
             copies = {_place(value): self.projected[name] for name, value in _tensors(node)}
             for key, value in state.items():
                 if isinstance(value, Tensor) and _place(value) in copies:
@@ -94,7 +104,9 @@ def loaded(weights: Weights, node: nn.Module) -> Iterator[None]:
 
 
 def same(first: Weights, second: Weights | None) -> bool:
-    return second is not None and all(torch.equal(first[name], second[name]) for name in first)
+    if second is None or first.keys() != second.keys():
+        return False
+    return all(torch.equal(first[name], second[name]) for name in first)
 
 
 def _tensors(node: nn.Module) -> list[tuple[str, Tensor]]:
