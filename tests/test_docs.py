@@ -23,6 +23,7 @@ PAGES = {
     for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
     if (code := re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.M | re.S))
 }
+SIGNS = torch.tensor([1, -1])
 
 
 def what_a_reader_has():
@@ -36,6 +37,8 @@ def what_a_reader_has():
         **{"t": T.expand(len(X), -1), "x": X, "y": X, "x0": X[:, 0], "later": T + 5, "query": T},
         **{"dt": 0.1, "mask": None, "net": network(2), "torus": CIRCLE, "data_loss": 0},
         **{"field": rotors(1.0), "start": X[0, 0], "model": SimpleNamespace(encode=print)},
+        "train_one_epoch": lambda net: net[0].bias.data.add_(0.01),
+        "training_loss": lambda net: (net(X[:, 0]) - 2 * X[:, 0].flip(1) * SIGNS).square().mean(),
         "frame": pandas.DataFrame(series.numpy(), dates, ["a", "b"]),
         "Trainer": lambda callbacks: trainer(*callbacks, max_steps=2),
     }
