@@ -13,9 +13,8 @@ from lightning.pytorch.loggers import CSVLogger
 from torch import nn
 
 from torchdyn_torus import NoTorusWarning, ProjectionWarning, TorusRegularizer, regularize
-from torchdyn_torus.plugins import replay
 from torchdyn_torus.projection.projector import Projector
-from torchdyn_torus.training import guard, run
+from torchdyn_torus.training import batches, guard, run
 from torchdyn_torus.training.weights import read
 
 from cycle import CIRCLE, GOOD, T, X, fit, holds_phase, learner, miss, same
@@ -42,10 +41,23 @@ class Likelihood(Learner):
         return {"loss": self.loss(batch[0]) / (2 * 0.05**2) + math.log(0.05)}
 
 
+class Offset(Learner):
+    """The likelihood at a variance of 1, which is nearly all its constant."""
+
+    def training_step(self, batch):
+        return self.loss(batch[0]) / 2 + math.log(math.tau) / 2
+
+
 @pytest.mark.parametrize(
     ("kind", "t", "x"),
-    [(Learner, 2 * T, X), (Learner, T, X.flip(1)), (ByHand, 2 * T, X), (Likelihood, 2 * T, X)],
-    ids=["another unit of time", "reversed", "manual optimisation", "a negative loss"],
+    [
+        (Learner, 2 * T, X),
+        (Learner, T, X.flip(1)),
+        (ByHand, 2 * T, X),
+        (Likelihood, 2 * T, X),
+        (Offset, 2 * T, X),
+    ],
+    ids=["another unit of time", "reversed", "manual optimisation", "a negative loss", "an offset"],
 )
 def test_other_data_than_the_models_changes_nothing_and_warns_once(kind, t, x):
     regularizer = TorusRegularizer(t, x, every=STEPS)
@@ -61,7 +73,7 @@ def test_other_data_than_the_models_changes_nothing_and_warns_once(kind, t, x):
 
 
 def test_transients_at_the_end_of_a_sorted_loader_are_not_lost(monkeypatch):
-    monkeypatch.setattr(replay, "KEPT", 4)
+    monkeypatch.setattr(batches, "KEPT", 4)
     off = orbits(rotors(-2.0), X[:, 0] * (0.3 + 1.5 * torch.rand(64, 1)), len(T))
     data, plain = loader(torch.cat([X, off]), 16), learner(anneal_over=150)
     with warnings.catch_warnings():

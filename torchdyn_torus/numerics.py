@@ -1,5 +1,6 @@
 """The settings of torch that the package computes under, whatever the user's are."""
 
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from contextvars import ContextVar
@@ -32,6 +33,14 @@ def on_the_cpu() -> Iterator[None]:
 def on_the_users_device() -> AbstractContextManager[Any]:
     """With new tensors where the user's own code expects them."""
     return _users_device.get() or nullcontext()
+
+
+def uncompiled() -> AbstractContextManager[Any]:
+    """With compiled code run eagerly. It cannot be differentiated twice, and recompiles often."""
+    # Without this import nothing is compiled, and making it would take a second.
+    if "torch._dynamo" not in sys.modules:
+        return nullcontext()
+    return torch.compiler.set_stance("force_eager")
 
 
 class Float64Module(nn.Module):

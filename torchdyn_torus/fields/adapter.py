@@ -6,7 +6,6 @@ states. It is recognised by its attributes, so nothing here imports torchdyn.
 
 import inspect
 import math
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
@@ -14,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..numerics import full_precision, on_the_users_device
+from ..numerics import full_precision, on_the_users_device, uncompiled
 from .forcing import CLOCK, clock_field, clock_flow, split_clock
 from .stepping import Stepping, advance, is_neural_ode
 
@@ -45,8 +44,8 @@ class Field:
         self.weights = {n: p for n, p in self.module.named_parameters() if p.requires_grad}
         example = next(self.module.parameters(), torch.zeros((), dtype=torch.float64, device="cpu"))
         self.dtype, self.device = example.dtype, example.device
-        uncompiled = getattr(self.function, "_orig_mod", self.function)
-        signature = inspect.signature(getattr(uncompiled, "forward", uncompiled))
+        original = getattr(self.function, "_orig_mod", self.function)
+        signature = inspect.signature(getattr(original, "forward", original))
         positional = [p for p in signature.parameters.values() if p.kind < p.VAR_POSITIONAL]
         required = sum(parameter.default is parameter.empty for parameter in positional)
         names = [parameter.name for parameter in positional]
@@ -109,9 +108,7 @@ class Field:
             stack.enter_context(torch.autocast(self.device.type, enabled=False))
             kind = self.device.type if devices else "cuda"
             stack.enter_context(torch.random.fork_rng(devices, device_type=kind))
-            # Compiled code cannot be differentiated twice, and would compile again for each shape.
-            if "torch._dynamo" in sys.modules:
-                stack.enter_context(torch.compiler.set_stance("force_eager"))
+            stack.enter_context(uncompiled())
             yield
 
     def check(self, states: Tensor) -> None:

@@ -15,7 +15,6 @@ from ..projection.projector import MAX_STEPS, TOLERANCE
 from ..projection.report import Projection
 from ..training.encoder import Latent
 from ..training.notices import Notices
-from ..training.processes import Processes
 from ..training.run import METRICS, Plan, Run, migrated
 from ..training.settings import Settings
 from ..training.weights import read, same
@@ -115,6 +114,7 @@ class TorusRegularizer(host.Callback):
         self._name: object = id(field) if isinstance(field, nn.Module) else field
         self.run: Run | None = None
         self._resumed: dict[str, Any] = {}
+        self._resumed_step = 0
 
     @property
     def fit(self) -> TorusFit | None:
@@ -165,7 +165,6 @@ class TorusRegularizer(host.Callback):
             return
         self._resumed, self._earlier, self.run = {}, self.run, None
         self._saved_at: tuple[int, Projection | None] | None = None
-        self._interrupted = False
         host.put_first(trainer, TorusRegularizer)
         if not self.supplied:
             host.check_unsharded(trainer)
@@ -185,14 +184,13 @@ class TorusRegularizer(host.Callback):
             host.check_unsharded(trainer)
             node = host.find_field(pl_module, self._choice)
             if host.is_first_twin(trainer, self, TorusRegularizer, lambda twin: twin.acts_on(node)):
-                self._replay = Replay(trainer, pl_module)
                 self.run = Run(
                     self._plan,
                     pl_module,
                     node,
                     host.averaged(trainer, pl_module, node),
                     host.processes(trainer),
-                    self._replay,
+                    partial(Replay, trainer, pl_module),
                     partial(host.log, trainer),
                 )
                 self.run.prepare(earlier)
@@ -208,12 +206,9 @@ class TorusRegularizer(host.Callback):
             self.run.weights.hide()
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, index: int) -> None:
-        if (run := self.run) is not None:
+        if self.run is not None:
             with self._contained():
-                run.begin_batch(batch, first_of_epoch=index == 0)
-                with run.processes.locally():
-                    if run.wants_batches:
-                        self._replay.keep(batch, index)
+                self.run.begin_batch(batch, index)
 
     def on_before_backward(self, trainer: host.Trainer, pl_module: nn.Module, loss: Tensor) -> None:
         if self.run is not None:
@@ -260,6 +255,7 @@ class TorusRegularizer(host.Callback):
             checkpoint["current_model_state"] = pl_module.state_dict()
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        self._resumed_step = checkpoint.get("global_step", 0)
         # The key of a supplied callback depends on how many Trainers its process has built.
         states = checkpoint.get("callbacks", {}) if self.supplied else {}
         for key in (key for key in states if str(key).startswith(type(self).__name__)):
@@ -278,13 +274,8 @@ class TorusRegularizer(host.Callback):
     def on_exception(self, trainer: Any, pl_module: nn.Module, exception: BaseException) -> None:
         if (run := self.run) is None or not run.training:
             return
-        run.watch.close()
-        run.weights.hide()
-        # The other processes may never answer again, nor join in the user's own step.
-        if run.processes.count > 1:
-            run.processes, self._replay.batches = Processes(), {}
+        run.interrupt()
         # After an error, projecting waits until someone saves the model.
-        self._interrupted = True
         if not isinstance(exception, Exception):
             self._finish(trainer)
 
@@ -297,10 +288,10 @@ class TorusRegularizer(host.Callback):
             self._resumed = migrated(state_dict)
             # Lightning's finders restore a checkpoint in the middle of a run.
             if self.run is not None and self.run.training:
-                self.run.load_state_dict(self._resumed, self._replay.trainer.global_step)
+                self.run.load_state_dict(self._resumed, self._resumed_step)
 
     def _show(self, trainer: host.Trainer) -> None:
-        if (run := self.run) and run.training and not (run.stopped or self._interrupted):
+        if (run := self.run) and run.training and not (run.stopped or run.interrupted):
             with self._contained():
                 # A run must not be stopped for want of progress that old weights could not show.
                 run.update(trainer.global_step, host.may_end(trainer))
@@ -318,7 +309,7 @@ class TorusRegularizer(host.Callback):
             return state
         step = trainer.global_step
         with self._contained():
-            if self._interrupted:
+            if run.interrupted:
                 self._finish(trainer)
             elif not run.weights.shown:
                 run.update(step, host.is_ending(trainer))

@@ -11,31 +11,22 @@ import torch
 from lightning.pytorch.loggers.logger import DummyLogger
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
-# The most batches that are kept. They are spread evenly over an epoch.
-KEPT = 16
+from ..training.batches import Batches, copied
 
 
 class Replay:
-    """Keeps copies of a few batches, and gives their mean loss. Call it inside `sandboxed`."""
+    """Gives the step's mean loss on these batches. Call it inside `sandboxed`."""
 
-    def __init__(self, trainer: Any, model: Any) -> None:
-        self.trainer, self.model = trainer, model
-        self.batches: dict[int, Any] = {}
-        self._stride = 1
-
-    def keep(self, batch: Any, index: int) -> None:
-        if index % self._stride == 0:
-            self.batches[index] = _copied(batch)
-        if len(self.batches) > KEPT:
-            self._stride *= 2
-            self.batches = {i: kept for i, kept in self.batches.items() if i % self._stride == 0}
+    def __init__(self, trainer: Any, model: Any, batches: Batches) -> None:
+        self.trainer, self.model, self.batches = trainer, model, batches
 
     def __call__(self) -> float | None:
         """None if the step gives no loss, or cannot be run out of its turn."""
         with suppress(Exception), self._disconnected():
-            losses = [self._loss(_copied(batch), index) for index, batch in self.batches.items()]
+            losses = [
+                self._loss(copied(one.values), one.index) for one in self.batches.kept.values()
+            ]
             return fmean(loss.item() for loss in losses if loss is not None)
         return None
 
@@ -79,9 +70,3 @@ def _stop(loss: Tensor, *_: Any, **__: Any) -> None:
 
 def _ignore(*_: Any, **__: Any) -> None:
     pass
-
-
-def _copied(batch: Any) -> Any:
-    return tree_map_only(
-        Tensor, lambda leaf: leaf.detach().clone().requires_grad_(leaf.requires_grad), batch
-    )

@@ -1,18 +1,25 @@
 """What the regulariser tells its user, each thing once."""
 
 import logging
+import sys
 import warnings
 from collections.abc import Sequence
 
 from ..errors import NoTorusWarning, ProjectionWarning
 from ..projection.report import Projection
 
+
+class _Printer(logging.Handler):
+    """Prints the few lines of the log, unless the program has set up logging of its own."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if not logging.root.handlers:
+            print(self.format(record), file=sys.stderr)
+
+
 LOG = logging.getLogger("torchdyn_torus")
 LOG.setLevel(logging.INFO)
-# The few lines are printed unless the program has set up logging of its own.
-_printer = logging.StreamHandler()
-_printer.addFilter(lambda _: not logging.root.handlers)
-LOG.addHandler(_printer)
+LOG.addHandler(_Printer())
 
 IMPOSED = (
     "torchdyn-torus imposes attraction to the torus at a rate of {rate:.3g}, which the data does "

@@ -265,13 +265,15 @@ class Regularizer:
         node = self.weights.node
         if self._objective is not None:
             return guard.compare(self._objective, node, node, live, new)
-        return self._forecast_losses(live, new)
+        return self._forecast_losses(live, new, self._series())
 
-    def _forecast_losses(self, live: Weights, new: Weights) -> guard.Losses | None:
-        """The mean square errors of short forecasts of the data, unless it allows for none."""
+    def _forecast_losses(
+        self, live: Weights, new: Weights, series: list[Recording]
+    ) -> guard.Losses | None:
+        """The mean square errors of short forecasts of these series, unless they allow none."""
         field, node = self._field(), self.weights.node
         with suppress(NoTorusError), field.borrowed(), loaded(new, node):
-            data = Trajectories(field, self._series(), self.stepping)
+            data = Trajectories(field, series, self.stepping)
             after = data.forecast_error(field)
             write(live, node)
             return guard.Losses(data.forecast_error(field) ** 2, after**2)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..data import overlaps
 from ..data.recordings import Recording
 from ..fields import Field, Stepping, Weights
 from ..geometry.torus import Torus
@@ -19,6 +20,7 @@ from ..numerics import full_precision
 from ..projection.projector import Projector, check_adjustable
 from ..projection.report import Projection
 from . import guard, notices
+from .batches import Batches
 from .collection import Collection, Select, batch_size
 from .encoder import Latent
 from .loss_term import LossTerm
@@ -59,12 +61,14 @@ class Run(Regularizer):
         model: All that is trained.
         node: Its field.
         saved: The field whose weights are validated and saved: `node`, or an average of it.
-        objective: The user's loss on some of their batches.
+        objective: Makes the guard's objective, which is the user's loss on some of their batches.
         log: Takes metrics.
 
     Attributes:
         training: Whether the run is between its first step and its end.
         holding: Whether one projection serves for the rest of the run, as its live weights too.
+        stopped: Whether it has stood down for good.
+        interrupted: Whether an exception has ended the run.
     """
 
     def __init__(
@@ -74,18 +78,21 @@ class Run(Regularizer):
         node: nn.Module,
         saved: nn.Module,
         processes: Processes,
-        objective: guard.Objective,
+        objective: Callable[[Batches], guard.Objective],
         log: Callable[[dict[str, float]], None],
     ) -> None:
         self.plan, self.model, self.node, self._log = plan, model, node, log
         self.watch = SolverWatch(node, plan.settings.step, plan.settings.solver)
         self.term: LossTerm | None = None
-        self.training = self.holding = self.stopped = False
+        self.training = self.holding = self.stopped = self.interrupted = False
         self._collection: Collection | None = None
         self._collected_size: float = 0
         self._identifies = True
         self._batch: Any = None
-        super().__init__(saved, Dynamics(), objective=objective, **vars(plan.settings))
+        self._batches = Batches()
+        super().__init__(
+            saved, Dynamics(), objective=objective(self._batches), **vars(plan.settings)
+        )
         self.processes = processes
 
     @property
@@ -140,9 +147,17 @@ class Run(Regularizer):
         self.stopped, self.holding, self._collection = True, False, None
         self.adopt(Dynamics(reason=reason))
 
-    def begin_batch(self, batch: Any, first_of_epoch: bool) -> None:
+    def interrupt(self) -> None:
+        """Note an exception. Other processes may never answer again, nor join in a user's step."""
+        self.watch.close()
         self.weights.hide()
-        if first_of_epoch and self.plan.dynamics is None and not self.stopped:
+        self.interrupted = True
+        if self.processes.count > 1:
+            self.processes, self._batches.kept = Processes(), {}
+
+    def begin_batch(self, batch: Any, index: int) -> None:
+        self.weights.hide()
+        if index == 0 and self.plan.dynamics is None and not self.stopped:
             size = max(batch_size(batch), 1)
             if self.processes.any(size >= GROWTH * self._collected_size):
                 self._collection = Collection(self.plan.select, self.settings.shared_clock)
@@ -150,6 +165,8 @@ class Run(Regularizer):
         if self.wants_batches:
             self.watch.open()
             self._batch = None if self._collection is None else batch
+            with self.processes.locally():
+                self._batches.offer(batch, index)
 
     def before_backward(self, loss: Tensor, scale: float) -> None:
         """`scale` is what the loss will be multiplied by."""
@@ -239,6 +256,7 @@ class Run(Regularizer):
 
     def _note_batch(self) -> None:
         self.watch.close()
+        self._batches.note(self.watch.first_call)
         batch, self._batch = self._batch, None
         if (collection := self._collection) is not None and batch is not None:
             with self.processes.locally(), full_precision():
@@ -315,9 +333,23 @@ class Run(Regularizer):
         losses = None
         with self.processes.locally():
             losses = guard.compare(self._objective, self.model, self.node, live, new)
-        if known := [one for one in self.processes.gather(losses) if one is not None]:
-            return guard.Losses.mean(known)
-        return self.processes.first(lambda: self._forecast_losses(live, new))
+        known = [one for one in self.processes.gather(losses) if one is not None]
+        if not known:
+            return self.processes.first(lambda: self._forecast_losses(live, new, self._series()))
+        losses = guard.Losses.mean(known)
+        if losses.after > losses.before and not losses.clearly_worse:
+            # A constant in the loss, as in a likelihood, may hide how much worse they are.
+            errors = self.processes.first(lambda: self._errors_on_batches(live, new))
+            return errors if errors is not None and errors.clearly_worse else losses
+        return losses
+
+    @full_precision()
+    def _errors_on_batches(self, live: Weights, new: Weights) -> guard.Losses | None:
+        """The root mean square errors of short forecasts of what the model trains on."""
+        if not (recordings := self._batches.recordings()):
+            return None
+        squares = self._forecast_losses(live, new, overlaps.join(recordings, False)[0])
+        return squares and guard.Losses(squares.before**0.5, squares.after**0.5)
 
     def _announce(self, report: Projection, step: int | None) -> None:
         super()._announce(report, step)

@@ -11,6 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ..numerics import uncompiled
+
 # Tensors up to this size are copied, as counters and metrics are. Larger ones are taken for data.
 LARGEST_STATE = 2**20
 
@@ -26,6 +28,7 @@ def sandboxed(model: nn.Module) -> Iterator[None]:
     with ExitStack() as stack:
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())
+        stack.enter_context(uncompiled())
         kind = devices[0].type if devices else "cuda"
         stack.enter_context(torch.random.fork_rng(devices, device_type=kind))
         stack.callback(np.random.set_state, np.random.get_state())  # noqa: NPY002
