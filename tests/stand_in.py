@@ -49,6 +49,9 @@ class Remote(torch.Tensor):
     def __repr__(self):
         return f"Remote({self.local})"
 
+    def __format__(self, spec):
+        return format(self.local, spec)
+
     def __reduce_ex__(self, protocol):
         """Saved tensors load on the CPU, as with Lightning's `map_location`."""
         return self.local.__reduce_ex__(protocol)

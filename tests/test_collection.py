@@ -139,6 +139,7 @@ def test_noise_stands_down_with_one_warning():
     assert same(model, fit(learner(), data=data))
 
 
+@pytest.mark.device
 def test_the_variable_adds_both_callbacks_to_an_unmodified_script(monkeypatch):
     monkeypatch.setenv("TORCHDYN_TORUS", "regularizer,monitor")
     model = fit(learner())

@@ -59,6 +59,7 @@ def recordings(w, kick=0.0):
 
 
 @pytest.mark.parametrize("w", [math.sqrt(2), 1.5], ids=["quasiperiodic", "resonant"])
+@pytest.mark.device
 def test_a_forced_field_holds_phase(w):
     regularizer = TorusRegularizer(forcing=w)
     model = fit(Learner(T, Forced(w)), regularizer, data=loader(recordings(w)), max_steps=2)

@@ -125,6 +125,7 @@ def test_latent_states_begin_with_the_solvers_clock_and_not_the_first_sample():
     assert error(model, TIMES + 1) < 0.08
 
 
+@pytest.mark.device
 def test_the_field_stays_fixed_and_a_resumed_run_ends_alike(tmp_path):
     whole = train(Model(), ModelCheckpoint(tmp_path, "{step}", save_top_k=-1), max_steps=5)
     first = torch.load(tmp_path / "step=1.ckpt", weights_only=True)["state_dict"]

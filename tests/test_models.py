@@ -66,6 +66,7 @@ def test_plain_training_does_not_pass_these_tests():
     ],
     ids=["autograd", "adjoint", "t and x", "ReLU", "norm and dropout"],
 )
+@pytest.mark.device
 def test_a_field_holds_phase(build):
     monitor = NormalFrameMonitor()
     assert holds_phase(fit(build(), TorusRegularizer(), monitor))

@@ -62,6 +62,7 @@ class Lbfgs(Learner):
 
 
 @pytest.mark.parametrize("kind", [TwoOptimisers, Lbfgs], ids=["manual, several", "L-BFGS"])
+@pytest.mark.device
 def test_any_optimisation_keeps_the_gain(kind):
     assert holds_phase(fit(kind(T, network(2, 32)), TorusRegularizer(), validate=True))
 
@@ -76,6 +77,7 @@ def test_a_second_fit_keeps_the_gain():
     assert holds_phase(fit(model, regularizer))
 
 
+@pytest.mark.device
 def test_early_stopping_is_not_decided_by_an_old_projection():
     model = fit(
         learner(),
@@ -138,6 +140,7 @@ def test_weight_averaging_resumes_like_an_unbroken_run(tmp_path):
     assert same(run(checkpoint=tmp_path / "step=2.ckpt"), run())
 
 
+@pytest.mark.device
 def test_stochastic_weight_averaging_ends_projected():
     callbacks = TorusRegularizer(torus=CIRCLE), StochasticWeightAveraging(1e-2, 1)
     assert holds_phase(fit(copyable(), *callbacks, max_steps=-1, max_epochs=3))
