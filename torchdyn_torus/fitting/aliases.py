@@ -24,9 +24,9 @@ def resolve(search: Search, model: Model) -> tuple[LinearFit, Tensor, list[float
     shifts = [peak for peak in search.band.alias_peaks if peak < search.samples.nyquist]
     if search.frequencies is not None or not shifts:
         return fit, kept, []
-    for _ in range(MAX_MOVES):
+    for move in range(MAX_MOVES + 1):
         aliases = _plausible_aliases(fit.model, search.samples[kept], shifts)
-        if not aliases or aliases[0][0] > -RULED_OUT:
+        if move == MAX_MOVES or not aliases or aliases[0][0] > -RULED_OUT:
             break
         fit, kept = search.finish(aliases[0][2])
     return fit, kept, [frequency for _, frequency, _ in aliases]
