@@ -158,6 +158,8 @@ def _mismatch(times: int, x: Tensor) -> str:
             f"{message} Expected (time, state): pass x.T if the rows are channels, or "
             "x[..., None] if they are recordings of one channel."
         )
+    if x.ndim > 3:
+        return f"{message} Expected (batch, time, *state), with time as the second axis."
     return f"{message} Each sample needs one time."
 
 
