@@ -121,6 +121,7 @@ def test_tf32_is_off_while_we_compute_and_is_then_as_it_was(setting):
         assert setting == "fp32_precision" or torch.get_float32_matmul_precision() == "high"
         torch.backends.fp32_precision = "none"
         assert setting != "fp32_precision" or matmul.fp32_precision == "none"
+        assert torch.backends.cudnn.allow_tf32  # This raises if a setting was left behind.
     finally:
         torch.backends.fp32_precision = "none"
         torch.set_float32_matmul_precision("highest")

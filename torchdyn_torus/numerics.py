@@ -59,10 +59,12 @@ def _ieee_products() -> Iterator[None]:
     backends: Any = torch.backends
     with ExitStack() as stack:
         if hasattr(backends, "fp32_precision"):
+            # From the widest setting down, so that one which only inherits is never written to.
             cudnn, mkldnn = backends.cudnn, backends.mkldnn
-            for kind in (backends.cuda.matmul, cudnn.conv, cudnn.rnn, mkldnn.matmul, mkldnn.conv):
-                if kind.fp32_precision not in ("ieee", "none"):
-                    stack.callback(_restore, kind, kind.fp32_precision)
+            kinds = backends.cuda.matmul, cudnn.conv, cudnn.rnn, mkldnn.matmul, mkldnn.conv
+            for kind in (backends, cudnn, *kinds):
+                if kind.fp32_precision != "ieee":
+                    stack.callback(setattr, kind, "fp32_precision", kind.fp32_precision)
                     kind.fp32_precision = "ieee"
         else:  # torch 2.8 has only the older switches, which later ones refuse to mix with these.
             stack.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
@@ -70,10 +72,3 @@ def _ieee_products() -> Iterator[None]:
             torch.set_float32_matmul_precision("highest")
             backends.cudnn.allow_tf32 = False
         yield
-
-
-def _restore(kind: Any, precision: str) -> None:
-    """Set a precision again. One that was inherited from a wider setting stays inherited."""
-    kind.fp32_precision = "none"
-    if kind.fp32_precision != precision:
-        kind.fp32_precision = precision
