@@ -109,14 +109,14 @@ def test_the_functions_under_a_default_device(device):
 @pytest.mark.parametrize("setting", ["matmul precision", "fp32_precision"])
 def test_tf32_is_off_while_we_compute_and_is_then_as_it_was(setting):
     matmul, net, seen = torch.backends.cuda.matmul, network(2, 32), set()
-    net.register_forward_pre_hook(lambda *_: seen.add(matmul.fp32_precision))
+    net.register_forward_pre_hook(lambda *_: seen.add((matmul.fp32_precision, matmul.allow_tf32)))
     try:
         if setting == "fp32_precision":
             torch.backends.fp32_precision = "tf32"
         else:
             torch.set_float32_matmul_precision("high")
         regularize(net, T, X)
-        assert seen == {"ieee"}
+        assert seen == {("ieee", False)}
         assert matmul.fp32_precision == "tf32"
         assert setting == "fp32_precision" or torch.get_float32_matmul_precision() == "high"
         torch.backends.fp32_precision = "none"

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from contextvars import ContextVar
 from typing import Any, Self
 
@@ -57,18 +57,27 @@ class Float64Module(nn.Module):
 @contextmanager
 def _ieee_products() -> Iterator[None]:
     backends: Any = torch.backends
+    cudnn, mkldnn, newer = backends.cudnn, backends.mkldnn, hasattr(backends, "fp32_precision")
     with ExitStack() as stack:
-        if hasattr(backends, "fp32_precision"):
+
+        def switch(owner: Any, name: str, value: object) -> None:
+            stack.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, value)
+
+        # torch raises where its older switch and the newer settings of 2.9 disagree. So a user of
+        # the older one has that turned too, and it cannot be read for a user of the newer ones.
+        with suppress(RuntimeError):
+            if (older := torch.get_float32_matmul_precision()) != "highest":
+                if newer:
+                    switch(mkldnn.matmul, "fp32_precision", "ieee")
+                stack.callback(torch.set_float32_matmul_precision, older)
+                torch.set_float32_matmul_precision("highest")
+        if newer:
             # From the widest setting down, so that one which only inherits is never written to.
-            cudnn, mkldnn = backends.cudnn, backends.mkldnn
             kinds = backends.cuda.matmul, cudnn.conv, cudnn.rnn, mkldnn.matmul, mkldnn.conv
             for kind in (backends, cudnn, *kinds):
                 if kind.fp32_precision != "ieee":
-                    stack.callback(setattr, kind, "fp32_precision", kind.fp32_precision)
-                    kind.fp32_precision = "ieee"
-        else:  # torch 2.8 has only the older switches, which later ones refuse to mix with these.
-            stack.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
-            stack.callback(setattr, backends.cudnn, "allow_tf32", backends.cudnn.allow_tf32)
-            torch.set_float32_matmul_precision("highest")
-            backends.cudnn.allow_tf32 = False
+                    switch(kind, "fp32_precision", "ieee")
+        else:
+            switch(cudnn, "allow_tf32", False)
         yield
