@@ -55,8 +55,7 @@ def regularize(
         torus: A torus to use in place of `t` and `x`.
         objective: Your training loss, as a function of no arguments, to judge the new weights by.
             By default they are judged by short forecasts of the recordings.
-
-    Keyword Args:
+        options: Any of the keywords below.
         rate: A positive rate imposes attraction on any field, and 0 on none. By default it is
             imposed on a plain network, at half the rate at which the state typically turns.
         forcing: The frequency with which the field depends on time, in radians per unit of time.
