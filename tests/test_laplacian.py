@@ -23,6 +23,13 @@ def layer(request):
     return layer
 
 
+@pytest.fixture(params=[None, "aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
+def model(layer, request):
+    """The layer as it is, or compiled."""
+    torch.compiler.reset()
+    return torch.compile(layer, fullgraph=True, backend=request.param) if request.param else layer
+
+
 X = torch.randn(12, 3, generator=torch.Generator().manual_seed(0)).double()
 DT = torch.linspace(0, 2, 12).double()
 
@@ -57,10 +64,10 @@ def test_unequal_masked_batches_count_each_position_once(layer):
     assert_close(added(layer), correction(layer, X[mask], DT[mask]))
 
 
-def test_passes_that_are_not_backpropagated_count_for_nothing(layer):
-    layer(5 * X, DT)
-    torch.autograd.grad(layer(3 * X, DT).sum(), list(layer.parameters()))
-    layer(X, DT).sum().backward()
+def test_passes_that_are_not_backpropagated_count_for_nothing(layer, model):
+    model(5 * X, DT)
+    torch.autograd.grad(model(3 * X, DT).sum(), list(layer.parameters()))
+    model(X, DT).sum().backward()
     assert_close(added(layer), correction(layer, X, DT))
 
 
@@ -75,8 +82,8 @@ def test_a_loss_on_derivatives_counts_each_position_once(layer, values_too):
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
-def test_activation_checkpointing(layer, reentrant):
-    saved = checkpoint(layer, X[:4].clone().requires_grad_(), DT[:4], use_reentrant=reentrant)
+def test_activation_checkpointing(layer, model, reentrant):
+    saved = checkpoint(model, X[:4].clone().requires_grad_(), DT[:4], use_reentrant=reentrant)
     (saved.sum() + layer(X[4:], DT[4:]).sum()).backward()
     assert_close(added(layer), correction(layer, X, DT))
 
@@ -90,26 +97,24 @@ def test_frozen_parameters_stay_without_gradients(layer):
     assert layer.frequency.grad is None
 
 
-@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
-def test_a_compiled_layer(layer, backend):
-    torch.compiler.reset()
-    compiled, mask = torch.compile(layer, fullgraph=True, backend=backend), DT > 0.5
+def test_steps_in_a_row(layer, model):
+    mask = DT > 0.5
     expected = torch.autograd.grad(layer(X, DT, mask).sum(), layer.wavenumber)[0]
     for _ in range(2):
         layer.zero_grad()
-        compiled(X, DT, mask).sum().backward()
+        model(X, DT, mask).sum().backward()
         assert_close(layer.wavenumber.grad, expected)
         assert_close(added(layer), correction(layer, X[mask], DT[mask]))
 
 
 @pytest.mark.parametrize("sensitivity", ["autograd", "adjoint"])
-def test_inside_a_vector_field(layer, sensitivity):
+def test_inside_a_vector_field(layer, model, sensitivity):
     calls = []
 
     class Field(nn.Module):
         def __init__(self):
             super().__init__()
-            self.layer = layer
+            self.layer = model
 
         def forward(self, t, x, args=None):
             values = self.layer(x, t)[:, :3]

@@ -38,6 +38,19 @@ def test_one_round_is_kriging_with_an_unknown_mean(length):
     assert_close(layer(x, t, query), nn.functional.pad(kernel(query, t), (0, 1), value=1) @ weights)
 
 
+@lengths
+def test_the_evidence_of_one_round_is_a_gaussian_density(length):
+    layer, x, t, query = make(length, rounds=0)
+    centring, y = torch.eye(length).double() - 1 / length, x[0] / x[0].std(0, correction=0)
+    lags = (t[0, :, None] - t[0])[..., None]
+    kernel = centring @ ((lags * layer.frequencies).cos() @ layer.log_prior.softmax(0)) @ centring
+    kernel += (layer.log_noise.exp() + JITTER * length) * torch.eye(length)
+    scales = (centring @ y * torch.linalg.solve(kernel, centring @ y)).mean(0)
+    expected = -(length * (1 + scales.log()) + kernel.logdet()).sum() / 2
+    x, t = nn.functional.pad(x, (0, 0, 0, 2)), nn.functional.pad(t, (0, 2))
+    assert_close(layer.predict(x, t, query, t != 0).log_evidence[0], expected)
+
+
 @pytest.mark.parametrize("length", [20, 100_000])
 def test_the_spectrum_holds_the_amplitudes_and_phases_of_two_clean_tones(length):
     layer, t = WaveRegression(12, max_frequency=6.0), 20 * torch.rand(length)

@@ -117,6 +117,16 @@ def test_a_layer_built_without_memory_takes_loaded_weights():
 
 
 @forms
+def test_the_meta_device_gives_shapes(dense):
+    with torch.device("meta"):
+        layer = WFB(3, 5, dense=dense, laplacian_weight=0.1)
+        values = layer(torch.randn(4, 3), 0.1)
+        values.sum().backward()
+    assert values.shape == (4, 5)
+    assert layer.frequency.grad.is_meta
+
+
+@forms
 def test_phase_stays_accurate_in_half_precision(dense):
     layer, x, dt = WFB(3, 16, dense=dense), torch.randn(50, 3), 1000 + torch.rand(50)
     with torch.autocast("cpu", torch.bfloat16):

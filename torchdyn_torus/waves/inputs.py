@@ -8,10 +8,14 @@ import torch
 from torch import Tensor
 
 
+def is_autocast(device: torch.device) -> bool:
+    # torch raises if it is asked about the meta device.
+    return device.type != "meta" and torch.is_autocast_enabled(device.type)
+
+
 def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
     """Half precision would lose the phase, so the layers step out of autocast."""
-    mixed = torch.is_autocast_enabled(device.type)
-    return torch.autocast(device.type, enabled=False) if mixed else nullcontext()
+    return torch.autocast(device.type, enabled=False) if is_autocast(device) else nullcontext()
 
 
 def check_features(x: Tensor, features: int) -> None:

@@ -22,12 +22,14 @@ Gradients = tuple[Tensor, Tensor | None, Tensor]
 
 def accumulate(rates: Tensor, intervals: Tensor, inputs: Tensor) -> Tensor:
     """Every zᵢ, from a state of zero."""
-    return (_accumulate if is_transformed() else _ACCUMULATE)(rates, intervals, inputs)
+    plain = is_transformed(rates, intervals, inputs)
+    return (_accumulate if plain else _ACCUMULATE)(rates, intervals, inputs)
 
 
 def advance(rates: Tensor, intervals: Tensor, waves: Tensor) -> Tensor:
     """exp(λ Δt) z at each position by itself."""
-    return (_advance if is_transformed() else _ADVANCE)(rates, intervals, waves)
+    plain = is_transformed(rates, intervals, waves)
+    return (_advance if plain else _ADVANCE)(rates, intervals, waves)
 
 
 def _accumulate(rates: Tensor, intervals: Tensor, inputs: Tensor) -> Tensor:

@@ -5,12 +5,12 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-from einops import rearrange
 from torch import Tensor, nn
 
-from . import inputs
+from . import fits, inputs, times
 from .bank import Bank
-from .ridge import ridge
+from .fits import Prediction
+from .ridge import Solution, ridge
 
 # The first noise variance, as a share of the signal's. Training moves a logarithm slowly, so it
 # starts amid the 0.01 to 0.15 that trained layers reach.
@@ -45,18 +45,17 @@ class Spectrum(NamedTuple):
     @property
     def amplitudes(self) -> Tensor:
         """(batch, features, channels)."""
-        return torch.linalg.vector_norm(self.coefficients, dim=-1)
+        return fits.amplitudes(self.coefficients)
 
     @property
     def phases(self) -> Tensor:
         """(batch, features, channels), in [−π, π]."""
-        return torch.view_as_complex(self.coefficients.contiguous()).angle()
+        return fits.phases(self.coefficients)
 
     def at(self, query: Tensor) -> Tensor:
         """The values at the times (batch, queries) or (queries,), as (batch, queries, features)."""
-        with inputs.without_autocast(query.device):
-            basis = _basis(query - self.origin[..., None], self.frequencies)
-            return basis @ self.coefficients.flatten(-2).mT + self.offsets[..., None, :]
+        elapsed = times.since(self.origin, query, self.frequencies)
+        return fits.waves_at(elapsed, self.frequencies, self.coefficients, self.offsets)
 
 
 class WaveRegression(nn.Module):
@@ -127,13 +126,21 @@ class WaveRegression(nn.Module):
                 and `t` hold elsewhere reaches no output or gradient, so `~x.isnan()` skips
                 missing values. A feature with no observation gives 0.
         """
-        spectrum, query = self.spectrum(x, t, mask), torch.as_tensor(query, device=x.device)
-        if not inputs.is_batch_of_times(x, query):
-            raise ValueError(
-                f"query has shape {tuple(query.shape)} but x has shape {tuple(x.shape)}. Expected "
-                "(batch, queries), or (queries,) for times that all sequences share."
-            )
-        return spectrum.at(query).to(self.log_prior.dtype)
+        spectrum = self.spectrum(x, t, mask)
+        return spectrum.at(fits.queries(x, query)).to(self.log_prior.dtype)
+
+    def predict(
+        self, x: Tensor, t: Tensor, query: Tensor, mask: Tensor | None = None
+    ) -> Prediction:
+        """As `forward`, with each sequence's evidence."""
+        spectrum, rounds = self._fit(x, t, mask, None)
+        # The first prior knows nothing of sparsity, and the last has seen the samples. So one
+        # evidence is too low and the other too high.
+        with inputs.without_autocast(x.device):
+            log_evidence = (rounds[0].log_evidence() + rounds[-1].log_evidence()).sum(-1) / 2
+        return Prediction(
+            spectrum.at(fits.queries(x, query)).to(self.log_prior.dtype), log_evidence
+        )
 
     def spectrum(
         self,
@@ -150,66 +157,43 @@ class WaveRegression(nn.Module):
             origin: The time at which to give the phases, a scalar or (batch,). By default it is
                 each sequence's first observed position.
         """
-        t = torch.as_tensor(t, device=x.device)
-        inputs.check_times(x, t)
-        inputs.check_mask(x, mask, per_feature=True)
-        if mask is None:
-            mask = torch.ones_like(t, dtype=torch.bool)[..., None]
-        elif mask.ndim < x.ndim:
-            mask = mask[..., None]
-        observed, frequencies = mask.any(-1), self.frequencies
-        origin = _origin(x, t, observed, origin)
-        with inputs.without_autocast(x.device):
-            basis = _basis((t - origin[..., None]).where(observed, 0), frequencies)
-            values = x.where(mask, 0).to(basis.dtype)
-            coefficients, offsets = self._fit(basis, values.mT, mask.mT.to(basis.dtype))
-        return Spectrum(coefficients, offsets, frequencies, origin.expand(x.shape[:-2]))
+        return self._fit(x, t, mask, origin)[0]
 
     def extra_repr(self) -> str:
         return f"{self.channels}, rounds={self.rounds}"
 
-    def _fit(self, basis: Tensor, values: Tensor, present: Tensor) -> tuple[Tensor, Tensor]:
-        """`values` are (..., features, time), and `present` is 1 where they were observed."""
-        count = present.sum(-1, keepdim=True).clamp(min=1)
-        # Centring both sides solves for the offset, with no prior on it.
-        mean, centre = values.sum(-1, keepdim=True) / count, present @ basis / count
-        values = (values - mean) * present
-        design = (basis[..., None, :, :] - centre[..., None, :]) * present[..., None]
-        variance = values.square().sum(-1, keepdim=True) / count
-        spread = variance.where(variance > 0, 1).sqrt()
+    def _fit(
+        self, x: Tensor, t: Tensor, mask: Tensor | None, origin: Tensor | float | None
+    ) -> tuple[Spectrum, list[Solution]]:
+        frequencies = self.frequencies
+        seen = fits.observe(x, t, mask, origin, frequencies)
+        with inputs.without_autocast(x.device):
+            basis = fits.basis(seen.elapsed, frequencies)
+            values, present = seen.values.to(basis.dtype), seen.mask.to(basis.dtype)
+            count = present.sum(-1, keepdim=True).clamp(min=1)
+            # Centring both sides solves for the offset, with no prior on it.
+            (mean, variance), centre = fits.moments(values, present), present @ basis / count
+            design = (basis[..., None, :, :] - centre[..., None, :]) * present[..., None]
+            spread = fits.spread(variance)
+            solve = ridge(design, (values - mean) * present / spread, count)
+            rounds = self._sparse(solve, JITTER * count)
+        waves = spread * rounds[-1].coefficients
+        offsets = (mean[..., 0] - (waves * centre).sum(-1)).to(frequencies.dtype)
+        coefficients = waves.unflatten(-1, (-1, 2)).to(frequencies.dtype)
+        return Spectrum(coefficients, offsets, frequencies, seen.origin), rounds
 
-        waves = spread * self._sparse(ridge(design, values / spread), JITTER * count)
-        return waves.unflatten(-1, (-1, 2)), mean[..., 0] - (waves * centre).sum(-1)
-
-    def _sparse(self, solve: Callable[[Tensor, Tensor], Tensor], jitter: Tensor) -> Tensor:
+    def _sparse(
+        self, solve: Callable[[Tensor, Tensor], Solution], jitter: Tensor
+    ) -> list[Solution]:
         """Solve, and solve again with the prior moved to where the last round found power."""
-        positions = self.frequencies / self.bank.spacing
+        positions = (self.frequencies / self.bank.spacing).to(jitter.dtype)
         distances = (positions[:, None] - positions).square()
         log_prior, noise = self.log_prior.to(jitter.dtype), self.log_noise.exp()
-        evidence = torch.zeros_like(log_prior)
-        waves = solve(log_prior, noise[0] + jitter)
+        boost = torch.zeros_like(log_prior)
+        rounds = [solve(log_prior, noise[0] + jitter)]
         for index in range(self.rounds):
             spill = (-self.log_focus[index].exp() * distances).exp().repeat_interleave(2, 0)
-            power = waves.square() @ spill + SILENCE
-            evidence = self.persistence[index] * evidence + self.sharpness[index] * power.log()
-            waves = solve(log_prior + evidence, noise[index + 1] + jitter)
-        return waves
-
-
-def _origin(x: Tensor, t: Tensor, observed: Tensor, given: Tensor | float | None) -> Tensor:
-    if given is None:
-        return t.where(observed & (observed.cumsum(-1) == 1), 0).sum(-1)
-    dtype = t.dtype if t.is_floating_point() else torch.float64
-    origin = torch.as_tensor(given, dtype=dtype, device=t.device)
-    if not inputs.is_batch_of_times(x, origin[..., None]):
-        raise ValueError(
-            f"origin has shape {tuple(origin.shape)} but x has shape {tuple(x.shape)}. Pass a "
-            "scalar, or one time for each sequence."
-        )
-    return origin
-
-
-def _basis(elapsed: Tensor, frequencies: Tensor) -> Tensor:
-    """cos ωt and −sin ωt of each channel in turn, (..., time, 2 * channels)."""
-    angles = elapsed.to(frequencies.dtype)[..., None] * -frequencies
-    return rearrange([angles.cos(), angles.sin()], "part ... channel -> ... (channel part)")
+            power = rounds[-1].coefficients.square() @ spill + SILENCE
+            boost = self.persistence[index] * boost + self.sharpness[index] * power.log()
+            rounds.append(solve(log_prior + boost, noise[index + 1] + jitter))
+        return rounds

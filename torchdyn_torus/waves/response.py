@@ -13,10 +13,9 @@ import torch
 from einops import einsum
 from torch import Tensor
 
-from .tracing import is_batched
-
-# As a tensor, since torch would make one from a Python number at every call.
-_MINUS_ONE = torch.tensor(-1.0, device="cpu")
+from .inputs import is_autocast, without_autocast
+from .tally import Tally
+from .tracing import is_batched, is_transformed, may_round_products
 
 
 class Waves(NamedTuple):
@@ -44,12 +43,13 @@ class Waves(NamedTuple):
 
     def phase(self, states: Tensor, clock: Tensor, *, reuse: bool = False) -> Tensor:
         """φ = k s − ω Δt − θ. `reuse` saves a buffer, in a way that `vmap` cannot follow."""
-        if torch.compiler.is_compiling():
-            # A compiler fuses products and sums with what follows, but not a matrix product.
+        if may_round_products():
+            # Products and sums keep every digit of Δt, and a compiler fuses them with what follows.
             intervals, ones, present = clock[:, :, None]
-            angles = -(self.frequency * intervals + self.phase_x * ones + self.phase_t * present)
+            angles = (self.frequency * intervals).addcmul(self.phase_x, ones)
+            angles = angles.addcmul(self.phase_t, present).neg_()
         else:
-            angles = clock.T @ self.timing().neg_()
+            angles = clock.T.mm(self.timing().neg_())
         if self.dense():
             return angles + einsum(states, self.wavenumber, "p feature, wave feature -> p wave")
         return torch.addcmul(angles, states, self.wavenumber, out=angles if reuse else None)
@@ -62,37 +62,20 @@ def sums(cosine: Tensor, sine: Tensor, clock: Tensor, scratch: Tensor | None = N
         products = cosine * sine
         terms = cosine * cosine * present, products * intervals, products * present
         return torch.stack([term.sum(0) for term in (*terms, present.expand_as(cosine))])
-    present = clock[2:]
-    squares = present @ torch.mul(cosine, cosine, out=scratch)
-    products = clock[:2] @ torch.mul(cosine, sine, out=scratch)
+    timing, present = clock.split_with_sizes((2, 1))
+    squares = present.mm(torch.mul(cosine, cosine, out=scratch))
+    products = timing.mm(torch.mul(cosine, sine, out=scratch))
     return torch.cat([squares, products, present.sum().expand_as(squares)])
 
 
-def as_written(
-    states: Tensor, clock: Tensor, tally: Tensor | None, counted: bool, *waves: Tensor
-) -> tuple[Tensor, Tensor]:
-    """The response and its sums from ordinary operations, for compilers and function transforms."""
-    layer = Waves(*waves)
-    angles = layer.phase(states, clock)
+def as_written(states: Tensor, clock: Tensor, waves: Waves, tally: Tally | None = None) -> Tensor:
+    """The response from ordinary operations, for compilers and function transforms."""
+    angles = waves.phase(states, clock)
     cosine = angles.cos()
-    response = layer.amplitude() * cosine
-    if not counted:
-        return response, angles.new_zeros(1)
-    counts = sums(cosine.detach(), angles.detach().sin(), clock.detach())
-    return response if tally is None else _Tap.apply(response, tally, counts), counts
-
-
-class _Tap(torch.autograd.Function):
-    """Passes the response on, and gives the tally the sums as its gradient."""
-
-    @staticmethod
-    def forward(ctx: Any, response: Tensor, tally: Tensor, sums: Tensor) -> Tensor:
-        ctx.save_for_backward(sums)
-        return response.clone()
-
-    @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor, None]:
-        return upstream, ctx.saved_tensors[0].clone(), None
+    response = waves.amplitude() * cosine
+    if tally is None:
+        return response
+    return tally.tap(response, sums(cosine.detach(), angles.detach().sin(), clock.detach()))
 
 
 class Fused(torch.autograd.Function):
@@ -109,7 +92,7 @@ class Fused(torch.autograd.Function):
         layer, states = Waves(*waves), z
         if not layer.dense():
             states = (z + z).sigmoid_()
-            torch.add(_MINUS_ONE, states, alpha=2, out=states)
+            torch.add(states.new_full((), -1), states, alpha=2, out=states)
         angles, amplitude = layer.phase(states, clock, reuse=True), layer.amplitude()
         cosine, response = angles.cos(), torch.empty_like(angles)
         sine = angles.sin_()
@@ -128,8 +111,9 @@ class Fused(torch.autograd.Function):
             return None, None, tally, None, *[None] * len(waves)
         if (
             torch.is_grad_enabled()
+            or is_transformed()
             or is_batched(upstream)
-            or torch.is_autocast_enabled(states.device.type)
+            or is_autocast(states.device)
         ):
             by_states, by_clock, by_waves = _by_autograd(upstream, z, clock, layer, counts)
             return by_states, by_clock, tally, None, *by_waves
@@ -138,7 +122,7 @@ class Fused(torch.autograd.Function):
         by_amplitude = scratch.sum(0)
         # The gradient in φ is −A times this, and A is applied after each sum over the positions.
         torch.mul(upstream, sine, out=scratch)
-        by_timing = (clock @ scratch).mul_(amplitude).unbind()
+        by_timing = clock.mm(scratch).mul_(amplitude).unbind()
         if ctx.needs_input_grad[1]:
             timing = layer.timing() * amplitude
             by_clock = timing @ scratch.T
@@ -147,10 +131,10 @@ class Fused(torch.autograd.Function):
             by_wavenumber = (scratch.T @ states) * slope[:, None]
             by_states = scratch @ (layer.wavenumber * slope[:, None])
         else:
-            by_wavenumber = scratch.mul_(states).sum(0) * slope
+            by_wavenumber = scratch.mul_(states).sum(0).mul_(slope)
             torch.mul(upstream, sine, out=scratch).mul_(layer.wavenumber * slope)
             by_states = torch.ops.aten.tanh_backward.grad_input(scratch, states, grad_input=scratch)
-        by_amplitudes = (by_amplitude * layer.amplitude_t, by_amplitude * layer.amplitude_x)
+        by_amplitudes = (by_amplitude * layer.amplitude_t, by_amplitude.mul_(layer.amplitude_x))
         by_waves = (*by_amplitudes, by_wavenumber, *by_timing)
         return by_states, by_clock, tally, None, *by_waves
 
@@ -161,9 +145,9 @@ def _by_autograd(
     """The gradients in a form that can be differentiated again, batched or run under autocast."""
 
     def respond(z: Tensor, clock: Tensor, waves: Waves) -> Tensor:
-        return as_written(z if waves.dense() else z.tanh(), clock, None, False, *waves)[0]
+        return as_written(z if waves.dense() else z.tanh(), clock, waves)
 
     # Through `counts`, a later derivative comes back to `Fused` and so is tallied, once.
     upstream = upstream + 0 * counts.sum().nan_to_num(0, 0, 0)
-    with torch.autocast(z.device.type, enabled=False):
+    with without_autocast(z.device):
         return torch.func.vjp(respond, z, clock, waves)[1](upstream)

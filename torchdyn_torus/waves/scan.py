@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from . import inputs, recurrence
+from . import inputs, recurrence, times
 from .bank import Bank
-from .tracing import is_traced
+from .tracing import is_readable, is_traced
 
 # The first decay rates, in units of the channels' spacing. At this width neighbouring channels
 # cross at half power, so together they pass every frequency.
@@ -104,15 +104,16 @@ class WaveScan(nn.Module):
         inputs.check_times(x, t)
         inputs.check_features(x, self.in_features)
         inputs.check_mask(x, mask)
+        t = times.sample_times(t, mask, self.frequencies)
         with inputs.without_autocast(x.device):
             if is_traced() or x.ndim < 3 or not x.is_cpu:
                 return self._scan(x, t, mask)
             rows = max(1, BLOCK // max(1, x.shape[1:-1].numel() * self.channels))
             if len(x) <= rows:
                 return self._scan(x, t, mask)
-            times = t.split(rows) if t.ndim > 1 and len(t) > 1 else repeat(t)
+            stamps = t.split(rows) if t.ndim > 1 and len(t) > 1 else repeat(t)
             masks = repeat(None) if mask is None else mask.split(rows)
-            return torch.cat(list(map(self._scan, x.split(rows), times, masks)))
+            return torch.cat(list(map(self._scan, x.split(rows), stamps, masks)))
 
     def step(
         self,
@@ -195,7 +196,7 @@ def _since_last_observation(t: Tensor, mask: Tensor | None) -> Tensor:
 def _forwards(intervals: Tensor) -> Tensor:
     """Refuse negative intervals, over which waves would grow. Traced code gets NaN instead."""
     backwards = intervals < 0
-    if is_traced():
+    if not is_readable(backwards):
         return intervals.masked_fill(backwards, math.nan)
     if backwards.any():
         raise ValueError(

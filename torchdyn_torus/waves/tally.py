@@ -3,15 +3,24 @@
 import warnings
 import weakref
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
+
+from .tracing import is_in_backward
+
+# Compiled code can hand an operator tensors alone, so it names a tally by its id.
+_TALLIES: "weakref.WeakValueDictionary[int, Tally]" = weakref.WeakValueDictionary()
 
 
 class Tally:
     """Holds the leaf whose gradient is the sums of `response.sums`. Its size never grows.
 
     It is neither a parameter nor a buffer, so optimisers, `state_dict` and DDP do not see it.
+
+    An adjoint solver calls the layer during `backward`, and asks autograd for the parameters'
+    gradients alone. The sums of such a call cannot reach the leaf, and are added by hand.
 
     Attributes:
         leaf: The extra input of the wave response.
@@ -23,6 +32,8 @@ class Tally:
         dtype = torch.promote_types(watched.dtype, torch.float32)
         with torch.inference_mode(False):
             self.leaf = torch.zeros(4, len(watched), dtype=dtype, device=watched.device)
+            self._key = torch.tensor(id(self), device="cpu")
+        _TALLIES[id(self)] = self
         self.leaf.requires_grad_()
         self.pending: dict[str, Tensor] = {}
         self._watched, self._warned = watched, False
@@ -33,8 +44,12 @@ class Tally:
         # Held weakly, since the collector cannot see a cycle that runs through a tensor's hook.
         self.leaf.register_post_accumulate_grad_hook(partial(_check, weakref.ref(self)))
 
-    def add(self, sums: Tensor, _: Tensor) -> None:
-        """Add sums by hand, as the hook of a tensor that a backward pass goes through."""
+    def tap(self, response: Tensor, sums: Tensor) -> Tensor:
+        """The response, such that a backward pass through it adds the sums."""
+        return _Tap.apply(response, self.leaf, sums, self._key)
+
+    def add(self, sums: Tensor, _: Tensor | None = None) -> None:
+        """Add sums by hand. It can serve as the hook of a tensor."""
         self.leaf.grad = sums if self.leaf.grad is None else self.leaf.grad + sums
         self.check()
 
@@ -69,3 +84,37 @@ class Tally:
 def _check(reference: "weakref.ref[Tally]", _: Tensor) -> None:
     if (tally := reference()) is not None:
         tally.check()
+
+
+class _Tap(torch.autograd.Function):
+    """Passes the response on. Its two operators run as they are, also in compiled code."""
+
+    @staticmethod
+    def forward(ctx: Any, response: Tensor, leaf: Tensor, sums: Tensor, key: Tensor) -> Tensor:
+        address = _address(key)
+        ctx.save_for_backward(sums, address)
+        # A factor of 1, without which a compiler would ask for the address in the backward pass.
+        return response * (address >= 0)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor, None, None]:
+        return upstream, _deliver(*ctx.saved_tensors, upstream.detach()), None, None
+
+
+@torch.library.custom_op("torchdyn_torus::address", mutates_args=())
+def _address(key: Tensor) -> Tensor:
+    """The key of a tally that this call's sums must be added to by hand, or else 0."""
+    return key * is_in_backward()
+
+
+@torch.library.custom_op("torchdyn_torus::deliver", mutates_args=())
+def _deliver(sums: Tensor, address: Tensor, upstream: Tensor) -> Tensor:
+    """The leaf's gradient. It takes `upstream` so that no compiler moves it to the forward pass."""
+    if (tally := _TALLIES.get(int(address))) is None:
+        return sums.clone()
+    tally.add(sums.clone())
+    return torch.zeros_like(sums)
+
+
+_address.register_fake(lambda key: torch.empty_like(key))
+_deliver.register_fake(lambda sums, address, upstream: torch.empty_like(sums))

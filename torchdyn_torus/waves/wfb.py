@@ -6,12 +6,11 @@ from functools import partial
 from typing import Any, Self
 
 import torch
-from einops import rearrange
 from torch import Tensor, nn
 
 from . import inputs, response
 from .tally import Tally
-from .tracing import is_exporting, is_transformed
+from .tracing import is_exporting, is_in_backward, is_transformed
 
 RULES = ("add", "replace")
 # The parameters that the Laplacian correction reaches, in the order of `response.sums`.
@@ -111,8 +110,8 @@ class WFB(nn.Module):
         clock = torch.stack([intervals, ones, ones])
         if mask is not None:
             x, clock = x.where(mask[..., None], 0), clock.where(mask.reshape(-1), 0)
-        mixed = torch.is_autocast_enabled(x.device.type)
-        flat = rearrange(x.to(dtype) if mixed else x, "... feature -> (...) feature")
+        mixed = inputs.is_autocast(x.device)
+        flat = (x.to(dtype) if mixed else x).reshape(-1, self.in_features)
         with inputs.without_autocast(x.device):
             waves = self._respond(flat, clock)
         waves = waves.to(dtype).view(*x.shape[:-1], self.channels)
@@ -138,22 +137,23 @@ class WFB(nn.Module):
         counted = self.tallying and self.laplacian_weight > 0 and trained
         if waves.frequency.dtype != clock.dtype:
             waves = response.Waves(*(value.to(clock.dtype) for value in waves))
-        compiling = torch.compiler.is_compiling()
-        plain = not torch.is_grad_enabled() or is_transformed() or is_exporting()
-        counted = counted and not plain
-        # An adjoint solver calls the layer during `backward`, and asks autograd for the
-        # parameters' gradients alone. So there the sums cannot reach the tally's leaf.
-        nested = counted and not compiling and torch._C._current_graph_task_id() != -1
-        leaf = self.tally.leaf if counted and not nested else None
-        if plain or compiling or self.state._forward_hooks:
-            respond, x = response.as_written, self.state(x)
-        elif self.dense:
-            respond = response.Fused.apply
+        if not torch.is_grad_enabled() or is_exporting():
+            return response.as_written(self.state(x).to(clock.dtype), clock, waves)
+        whole = torch.compiler.is_compiling() or self.state._forward_hooks
+        if whole or self.dense:
+            z = self.state(x)
         else:
             linear, norm, _ = self.state.children()
-            respond, x = response.Fused.apply, norm(linear(x))
-        values, sums = respond(x.to(clock.dtype), clock, leaf, counted, *waves)
-        if nested:
+            z = norm(linear(x))
+        transformed = is_transformed(z, clock, *waves)
+        if whole or transformed:
+            states = (z if whole or self.dense else z.tanh()).to(clock.dtype)
+            tally = self.tally if counted and not transformed else None
+            return response.as_written(states, clock, waves, tally)
+        by_hand = counted and is_in_backward()
+        leaf = self.tally.leaf if counted and not by_hand else None
+        values, sums = response.Fused.apply(z.to(clock.dtype), clock, leaf, counted, *waves)
+        if by_hand:
             values.register_hook(partial(self.tally.add, sums.detach()))
         return values
 
