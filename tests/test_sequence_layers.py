@@ -1,4 +1,4 @@
-"""What `WaveScan` and `WaveRegression` share: time, starting frequencies and torch's tools."""
+"""What the sequence layers share: time, starting frequencies and torch's tools."""
 
 import copy
 import math
@@ -11,12 +11,26 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from torchdyn_torus import Torus, WaveRegression, WaveScan, fit_torus
+from torchdyn_torus import Torus, WaveComb, WaveMixture, WaveRegression, WaveScan, fit_torus
+
+LAYERS = {
+    "scan": partial(WaveScan, 2),
+    "regression": WaveRegression,
+    "comb": WaveComb,
+    "mixture": WaveMixture,
+}
+with_a_bank = pytest.mark.parametrize("build", ["scan", "regression"], indirect=True)
+# The mixture adds no operation of note to its two layers, and is slow to trace.
+parts = pytest.mark.parametrize(
+    "build",
+    ["scan", "regression", "comb", pytest.param("mixture", marks=pytest.mark.slow)],
+    indirect=True,
+)
 
 
-@pytest.fixture(params=[partial(WaveScan, 2), WaveRegression], ids=["scan", "regression"])
+@pytest.fixture(params=LAYERS)
 def build(request):
-    return request.param
+    return LAYERS[request.param]
 
 
 @pytest.fixture
@@ -48,6 +62,49 @@ def test_the_unit_and_origin_of_time_do_not_matter(build):
     torch.manual_seed(0)
     slow = build(3, max_frequency=4e-6)
     assert_close(call(slow, x, 1e6 * t, mask), expected)
+
+
+@pytest.mark.parametrize(
+    ("stamps", "top"),
+    [
+        (lambda t: (t + 1.7e9).float(), 4.0),
+        (lambda t: (1e4 * t + 1.7e9).float(), 0.01),
+        (lambda t: (60 * t + 1.7e9).float(), 1e-4),
+        (lambda t: (t + 100).bfloat16(), 4.0),
+    ],
+    ids=["all made equal", "sparse, for fast waves", "dense, for slow waves", "bfloat16"],
+)
+def test_coarse_times_are_refused_or_give_nan_when_traced(build, stamps, top):
+    layer, (x, t, _) = build(3, max_frequency=top), data()
+    with pytest.raises(ValueError, match=r"t is b?float\d+, which rounds .* subtract their origin"):
+        call(layer, x, stamps(t))
+    assert torch.vmap(partial(call, layer))(x, stamps(t))[:, 1:].isnan().all()
+
+
+def test_float32_times_that_are_fine_enough_pass(build):
+    layer, (x, t, mask) = build(3, max_frequency=4.0), data()
+    mask[:, 2:4], mask[:, [0, -1]] = True, True
+    for fine in (t.float(), (1 + 1e-7 * t).float(), torch.full((4, 9), 1e4)):
+        values = call(layer, x, fine.where(mask, 1.7e9), mask)
+        assert_close(
+            values, call(layer, x, fine.double().where(mask, 1.7e9), mask), atol=1e-4, rtol=0
+        )
+
+
+@pytest.mark.parametrize("build", ["regression", "comb"], indirect=True)
+def test_coarse_queries_are_refused(layer):
+    x, t, _ = data()
+    t = t + 1.7e9
+    for use in (partial(layer, x, t), layer.spectrum(x, t).at):
+        with pytest.raises(ValueError, match="query is float32"):
+            use(t[:, :1].float())
+
+
+def test_the_meta_device_gives_shapes(build):
+    x, t, mask = data()
+    expected = call(build(3, max_frequency=4.0), x, t, mask).shape
+    inputs = (value.to("meta") for value in (x, t.float(), mask))
+    assert call(build(3, max_frequency=4.0, device="meta"), *inputs).shape == expected
 
 
 def test_integer_times_stay_exact(layer):
@@ -91,6 +148,7 @@ def test_function_transforms(layer, length):
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
+@parts
 def test_one_compiled_graph_serves_every_length(layer, backend):
     torch.compiler.reset()
     compiled = torch.compile(layer, fullgraph=True, backend=backend)
@@ -104,6 +162,7 @@ def test_one_compiled_graph_serves_every_length(layer, backend):
         assert_close(*(torch.autograd.grad(v.square().sum(), layer.parameters()) for v in results))
 
 
+@parts
 def test_export(layer):
     inputs, batch = arguments(layer, *data()), {0: torch.export.Dim("batch")}
     program = torch.export.export(layer, inputs, dynamic_shapes=[batch] * len(inputs))
@@ -129,6 +188,7 @@ def test_copies_and_stored_weights_carry_the_frequencies(build, layer):
         assert_close(call(twin, *inputs), call(layer, *inputs))
 
 
+@with_a_bank
 def test_a_torus_gives_its_frequencies_then_its_strongest_modes(build):
     def embedding(theta):
         a, b = theta.T
@@ -147,7 +207,7 @@ def test_a_torus_gives_its_frequencies_then_its_strongest_modes(build):
 
 
 def test_the_layers_load_nothing_heavier_than_torch():
-    statement = "from torchdyn_torus import WFB, WaveRegression, WaveScan"
+    statement = "from torchdyn_torus import WFB, WaveMixture, WaveScan"
     script = f"import sys; {statement}; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     assert not {"scipy", "pandas", "lightning", "torch._dynamo"} & set(loaded)
@@ -171,6 +231,7 @@ def test_a_fit_gives_frequencies_that_forecast():
         ({"frequencies": [1, 2, 3, 4]}, "as many channels"),
     ],
 )
+@with_a_bank
 def test_bad_settings_name_the_remedy(build, options, message):
     with pytest.raises(ValueError, match=message):
         build(3, **options)

@@ -17,7 +17,9 @@ if TYPE_CHECKING:
     from .torus.series import Torus
     from .torus.stability.newton import find_torus
     from .torus.stability.normal import NormalFrame, normal_frame
+    from .waves.comb import WaveComb
     from .waves.laplacian import apply_laplacian
+    from .waves.mixture import WaveMixture
     from .waves.regression import WaveRegression
     from .waves.scan import WaveScan
     from .waves.wfb import WFB
@@ -30,6 +32,8 @@ _HOMES = {
     "NormalFrameMonitor": ".plugins.monitor",
     "LaplacianCorrection": ".plugins.laplacian",
     "WFB": ".waves.wfb",
+    "WaveComb": ".waves.comb",
+    "WaveMixture": ".waves.mixture",
     "WaveRegression": ".waves.regression",
     "WaveScan": ".waves.scan",
     "apply_laplacian": ".waves.laplacian",
@@ -59,6 +63,8 @@ __all__ = [
     "TorusFit",
     "TorusLoss",
     "TorusRegularizer",
+    "WaveComb",
+    "WaveMixture",
     "WaveRegression",
     "WaveScan",
     "apply_laplacian",
