@@ -81,6 +81,16 @@ def test_coarse_times_are_refused_or_give_nan_when_traced(build, stamps, top):
     assert torch.vmap(partial(call, layer))(x, stamps(t))[:, 1:].isnan().all()
 
 
+@parts
+def test_compiled_code_takes_float32_times_and_gives_nan_for_coarse_ones(build):
+    torch.compiler.reset()
+    layer, (x, t, _) = build(3, max_frequency=4.0), data()
+    compiled = torch.compile(layer, fullgraph=True, backend="eager")
+    values = compiled(*arguments(layer, x, t.float()))
+    assert_close(values, call(layer, x, t.float()), atol=1e-4, rtol=0)
+    assert compiled(*arguments(layer, x, t.float() + 1.7e9))[:, 1:].isnan().all()
+
+
 def test_float32_times_that_are_fine_enough_pass(build):
     layer, (x, t, mask) = build(3, max_frequency=4.0), data()
     mask[:, 2:4], mask[:, [0, -1]] = True, True
@@ -121,6 +131,7 @@ def test_shared_times_and_any_batch_axes(layer, masked):
 
 
 @pytest.mark.parametrize("length", [5, 7])
+@parts
 def test_first_second_forward_and_batched_derivatives(layer, length):
     x, t, mask = data(length)
     names = [name for name, _ in layer.named_parameters()]

@@ -78,7 +78,10 @@ class Harmonics(NamedTuple):
 
 
 class _Fit(NamedTuple):
-    """Each sequence's finalists in the units of `candidates`, and the way back to the user's."""
+    """Each sequence's finalists, with coefficients in the units of `x`.
+
+    Their θ is that of `candidates`, for the time u = (t − origin − middle) / half_span.
+    """
 
     phase: Tensor
     coefficients: Tensor
@@ -252,11 +255,7 @@ class WaveComb(nn.Module):
         # Contiguous, since Inductor fixes the strides of a transposed view to the first length.
         parts = seen.values, seen.mask, _variances(x, sigma, seen, dtype)
         values, present, errors = (part.to(dtype).contiguous() for part in parts)
-        mean, variance = fits.moments(values, present)
-        for _ in range(0 if sigma is None else REWEIGHTINGS):
-            mean, variance = fits.moments(
-                values, present / (1 + errors / fits.spread(variance) ** 2)
-            )
+        mean, variance = _moments(values, present, errors, 0 if sigma is None else REWEIGHTINGS)
         # A constant feature says nothing of the period.
         present, spread = present * (variance != 0), fits.spread(variance)
         batch = x.shape[:-2]
@@ -299,6 +298,14 @@ def _variances(
         )
     sigma = sigma if sigma.ndim == x.ndim else sigma[..., None]
     return sigma.expand(x.shape).mT.where(seen.mask, 0).square()
+
+
+def _moments(values: Tensor, present: Tensor, errors: Tensor, rounds: int) -> tuple[Tensor, Tensor]:
+    """The mean and variance, in which a value counts for less as its error passes their spread."""
+    mean, variance = fits.moments(values, present)
+    for _ in range(rounds):
+        mean, variance = fits.moments(values, present / (1 + errors / fits.spread(variance) ** 2))
+    return mean, variance
 
 
 def _turned(coefficients: Tensor, angle: Tensor) -> Tensor:

@@ -138,9 +138,8 @@ class WaveRegression(nn.Module):
         # evidence is too low and the other too high.
         with inputs.without_autocast(x.device):
             log_evidence = (rounds[0].log_evidence() + rounds[-1].log_evidence()).sum(-1) / 2
-        return Prediction(
-            spectrum.at(fits.queries(x, query)).to(self.log_prior.dtype), log_evidence
-        )
+        values = spectrum.at(fits.queries(x, query))
+        return Prediction(values.to(self.log_prior.dtype), log_evidence)
 
     def spectrum(
         self,

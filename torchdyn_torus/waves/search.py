@@ -65,23 +65,24 @@ def _thin(
     samples: Samples, priors: Priors, found: Candidates, count: int
 ) -> tuple[Candidates, Tensor]:
     """Take a step, and keep the best `count` candidates, with copies last."""
-    size = samples.values.numel() * 2 * priors.harmonics.shape[1]
-    blocks = zip(
-        *(part.split(max(1, periodogram.BLOCK // max(1, size)), 1) for part in found), strict=True
-    )
-    steps = [step(samples, priors, Candidates(*block)) for block in blocks]
-    evidence, *parts = (
-        torch.cat(pieces, 1)
-        for pieces in zip(*((one.log_evidence, *one.improved) for one in steps), strict=True)
-    )
-    found = _select(
-        Candidates(*parts),
-        evidence.nan_to_num(-math.inf).argsort(dim=1, descending=True, stable=True),
-    )
+    evidence, found = _step_in_blocks(samples, priors, found)
+    found = _select(found, evidence.nan_to_num(-math.inf).argsort(descending=True, stable=True))
     same = (found.phase[:, :, None] - found.phase[:, None]).abs().amax(-1) < SAME
     same &= found.hypothesis[:, :, None] == found.hypothesis[:, None]
     copies, order = same.tril(-1).any(-1).sort(dim=1, stable=True)
-    return _select(found, order[:, :count]), ~copies[:, :count].contiguous()
+    return _select(found, order[:, :count]), ~copies[:, :count]
+
+
+def _step_in_blocks(
+    samples: Samples, priors: Priors, found: Candidates
+) -> tuple[Tensor, Candidates]:
+    size = 2 * priors.harmonics.shape[1] * samples.values.numel()
+    width, results = max(1, periodogram.BLOCK // max(1, size)), []
+    for block in zip(*(part.split(width, 1) for part in found), strict=True):
+        _, evidence, improved = step(samples, priors, Candidates(*block))
+        results.append((evidence, *improved))
+    evidence, *parts = (torch.cat(pieces, 1) for pieces in zip(*results, strict=True))
+    return evidence, Candidates(*parts)
 
 
 def _select(found: Candidates, order: Tensor) -> Candidates:

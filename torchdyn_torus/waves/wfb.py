@@ -139,6 +139,7 @@ class WFB(nn.Module):
             waves = response.Waves(*(value.to(clock.dtype) for value in waves))
         if not torch.is_grad_enabled() or is_exporting():
             return response.as_written(self.state(x).to(clock.dtype), clock, waves)
+        # `Fused` takes over the state's tanh, unless a compiler or a hook must see all of it.
         whole = torch.compiler.is_compiling() or self.state._forward_hooks
         if whole or self.dense:
             z = self.state(x)
