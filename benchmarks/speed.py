@@ -14,7 +14,7 @@ from statistics import median
 import torch
 from torch import Tensor, nn
 
-from torchdyn_torus import WFB, WaveRegression, WaveScan, apply_laplacian
+from torchdyn_torus import WFB, WaveComb, WaveRegression, WaveScan, apply_laplacian
 
 Step = Callable[[], object]
 compiled = partial(torch.compile, fullgraph=True, dynamic=False)
@@ -139,17 +139,20 @@ def scan() -> None:
 
 
 def lengths() -> None:
-    header("Length", "`WaveScan`", "`WaveRegression`")
-    scan, regression = WaveScan(1, 32, max_frequency=3.0), WaveRegression(32, max_frequency=3.0)
+    header("Length", "`WaveScan`", "`WaveRegression`", "`WaveComb`")
+    scan = WaveScan(1, 32, max_frequency=3.0)
+    fits = WaveRegression(32, max_frequency=3.0), WaveComb(4, max_frequency=3.0)
     for length in (1000, 10_000, 100_000):
         x, t = torch.randn(1, length, 1), torch.rand(1, length).cumsum(1)
-        times = race(partial(train, scan, x, t), partial(train, regression, x, t, t[:, -10:]))
+        times = race(
+            partial(train, scan, x, t), *(partial(train, f, x, t, t[:, -10:]) for f in fits)
+        )
         row(f"{length:,}", *map(duration, times))
 
 
 def imports() -> None:
     header("Name", "Import time after torch's")
-    for name in ("WFB", "WaveScan", "WaveRegression"):
+    for name in ("WFB", "WaveScan", "WaveRegression", "WaveMixture"):
         command = [sys.executable, "-c", IMPORT.format(name)]
         row(
             f"`{name}`",
