@@ -10,7 +10,8 @@ from torch import Tensor
 
 def is_autocast(device: torch.device) -> bool:
     # torch raises if it is asked about the meta device.
-    return device.type != "meta" and torch.is_autocast_enabled(device.type)
+    kind = device.type
+    return kind != "meta" and torch.is_autocast_enabled(kind)
 
 
 def without_autocast(device: torch.device) -> AbstractContextManager[Any]:

@@ -77,8 +77,9 @@ def correct(
 def _gradients(layer: WFB, sums: Tensor, factor: float) -> Tensor:
     wavenumber, amplitude_t = layer.wavenumber.to(sums.dtype), layer.amplitude_t
     squares = wavenumber * wavenumber
-    root = (squares.sum(1) if layer.dense else squares) * layer.amplitude_x
-    scale = root.mul_(root).mul_(amplitude_t).div_(sums[3].clamp(min=1))
-    gradients = sums[:3] * scale.mul_(factor * layer.laplacian_weight)
+    root = (squares.sum(1) if layer.dense else squares).mul_(layer.amplitude_x)
+    terms, count = sums.split_with_sizes((3, 1))
+    weight = torch.full_like(count, factor * layer.laplacian_weight).div_(count.clamp(min=1))
+    gradients = terms * weight.mul_(root).mul_(root).mul_(amplitude_t)
     gradients[1:].mul_(amplitude_t)
     return gradients

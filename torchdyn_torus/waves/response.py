@@ -132,7 +132,7 @@ class Fused(torch.autograd.Function):
             by_states = scratch @ (layer.wavenumber * slope[:, None])
         else:
             by_wavenumber = scratch.mul_(states).sum(0).mul_(slope)
-            torch.mul(upstream, sine, out=scratch).mul_(layer.wavenumber * slope)
+            torch.mul(upstream, sine, out=scratch).mul_(slope.mul_(layer.wavenumber))
             by_states = torch.ops.aten.tanh_backward.grad_input(scratch, states, grad_input=scratch)
         by_amplitudes = (by_amplitude * layer.amplitude_t, by_amplitude.mul_(layer.amplitude_x))
         by_waves = (*by_amplitudes, by_wavenumber, *by_timing)

@@ -105,7 +105,8 @@ class WFB(nn.Module):
         inputs.check_features(x, self.in_features)
         inputs.check_intervals(x, dt)
         inputs.check_mask(x, mask)
-        intervals = dt.expand(x.shape[:-1]).flatten()
+        leading = x.shape[:-1]
+        intervals = (dt if dt.shape == leading else dt.expand(leading)).flatten()
         ones = torch.ones_like(intervals)
         clock = torch.stack([intervals, ones, ones])
         if mask is not None:
@@ -114,7 +115,7 @@ class WFB(nn.Module):
         flat = (x.to(dtype) if mixed else x).reshape(-1, self.in_features)
         with inputs.without_autocast(x.device):
             waves = self._respond(flat, clock)
-        waves = waves.to(dtype).view(*x.shape[:-1], self.channels)
+        waves = waves.to(dtype).view(*leading, self.channels)
         return waves if mask is None else waves.where(mask[..., None], 0)
 
     def extra_repr(self) -> str:
