@@ -21,7 +21,9 @@ if TYPE_CHECKING:
     from .stability.report import Report
     from .training.loss import TorusLoss
     from .training.regularizer import Regularizer, regularize
+    from .waves.comb import WaveComb
     from .waves.laplacian import apply_laplacian
+    from .waves.mixture import WaveMixture
     from .waves.regression import WaveRegression
     from .waves.scan import WaveScan
     from .waves.wfb import WFB
@@ -38,6 +40,8 @@ _HOMES = {
     "NormalFrameMonitor": ".plugins.monitor",
     "LaplacianCorrection": ".plugins.laplacian",
     "WFB": ".waves.wfb",
+    "WaveComb": ".waves.comb",
+    "WaveMixture": ".waves.mixture",
     "WaveRegression": ".waves.regression",
     "WaveScan": ".waves.scan",
     "apply_laplacian": ".waves.laplacian",
@@ -70,6 +74,8 @@ __all__ = [
     "TorusFit",
     "TorusLoss",
     "TorusRegularizer",
+    "WaveComb",
+    "WaveMixture",
     "WaveRegression",
     "WaveScan",
     "apply_laplacian",
