@@ -7,6 +7,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from torchdyn_torus import (
+    WFB,
     NormalFrameMonitor,
     Torus,
     TorusLoss,
@@ -17,6 +18,7 @@ from torchdyn_torus import (
     project,
     regularize,
 )
+from torchdyn_torus.waves import inspection
 
 from cycle import CIRCLE, CLEAN, GOOD, Spring, T, X, fit, holds_phase, learner, miss, same
 from systems import rotors
@@ -82,6 +84,12 @@ def test_the_collocation_loss(device, own):
     before = model.term(model.net).item()
     fit(model, *[TorusRegularizer(torus=CIRCLE, loss={}, project=False)] * (not own))
     assert model.term(model.net).item() < 0.8 * before
+
+
+def test_a_wave_layer_is_inspected(device):
+    layer = WFB(2, 4)
+    expected = inspection.parameters(layer)
+    assert inspection.parameters(layer.to(device)).equals(expected)
 
 
 def test_the_functions_under_a_default_device(device):

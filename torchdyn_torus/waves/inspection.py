@@ -12,7 +12,7 @@ from .wfb import WFB
 @torch.no_grad()
 def parameters(layer: WFB) -> pd.DataFrame:
     """Each channel's A = A_x A_t, k (its norm, if dense), ω and θ = θ_x + θ_t in (−π, π]."""
-    offset = layer.phase_x.double() + layer.phase_t
+    offset = layer.phase_x.cpu().double() + layer.phase_t.cpu()
     columns = {
         "amplitude": layer.amplitude_x * layer.amplitude_t,
         "wavenumber": layer.wavenumber.norm(dim=1) if layer.dense else layer.wavenumber,
@@ -39,8 +39,8 @@ def correlations(
             f"quantity has shape {tuple(quantity.shape)} but x has shape {tuple(x.shape)}. Give "
             "one value for each position, or for each sequence."
         )
-    sizes = layer(x, dt, mask).abs().double().reshape(quantity.numel(), -1, layer.channels)
-    sizes = sizes.sum(1).cpu()
+    sizes = layer(x, dt, mask).abs().cpu().double().reshape(quantity.numel(), -1, layer.channels)
+    sizes = sizes.sum(1)
     table = parameters(layer)
     means = (sizes / sizes.sum(1, keepdim=True)).numpy() @ table.to_numpy()
     values = pd.Series(quantity.flatten().tolist())
