@@ -256,6 +256,7 @@ class Regularizer:
         steps = self.settings.max_steps
         return refine(self._field(), self._series(), self._examples, self.stepping, steps)
 
+    @full_precision()
     def _series(self) -> list[Recording]:
         step = stepping.size if (stepping := self.stepping) else None
         return self.dynamics.series(self.settings.fundamental, self.settings.shared_clock, step)
