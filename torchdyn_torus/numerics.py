@@ -1,7 +1,7 @@
 """The settings of torch that the package computes under, whatever the user's are."""
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from contextvars import ContextVar
 from typing import Any, Self
@@ -33,6 +33,12 @@ def on_the_cpu() -> Iterator[None]:
 def on_the_users_device() -> AbstractContextManager[Any]:
     """With new tensors where the user's own code expects them."""
     return _users_device.get() or nullcontext()
+
+
+def forked_rng(devices: Iterable[torch.device]) -> AbstractContextManager[Any]:
+    """After which torch's random state is as it was, on the CPU and on these devices."""
+    others = list({device for device in devices if device.type != "cpu"})
+    return torch.random.fork_rng(others, device_type=others[0].type if others else "cuda")
 
 
 def uncompiled() -> AbstractContextManager[Any]:

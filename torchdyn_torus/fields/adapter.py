@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..numerics import full_precision, on_the_users_device, uncompiled
+from ..numerics import forked_rng, full_precision, on_the_users_device, uncompiled
 from .forcing import CLOCK, clock_field, clock_flow, split_clock
 from .stepping import Stepping, advance, is_neural_ode
 
@@ -93,7 +93,6 @@ class Field:
     @contextmanager
     def borrowed(self, *, grad: bool = False) -> Iterator[None]:
         """Run the field uncompiled, in evaluation mode and full precision, and leave no trace."""
-        devices = [] if self.device.type == "cpu" else [self.device]
         with ExitStack() as stack:
             for module in self.module.modules():
                 own = vars(module)
@@ -106,8 +105,7 @@ class Field:
             stack.enter_context(torch.set_grad_enabled(grad))
             stack.enter_context(full_precision())
             stack.enter_context(torch.autocast(self.device.type, enabled=False))
-            kind = self.device.type if devices else "cuda"
-            stack.enter_context(torch.random.fork_rng(devices, device_type=kind))
+            stack.enter_context(forked_rng([self.device]))
             stack.enter_context(uncompiled())
             yield
 

@@ -213,7 +213,7 @@ class TorusRegularizer(host.Callback):
     def on_before_backward(self, trainer: host.Trainer, pl_module: nn.Module, loss: Tensor) -> None:
         if self.run is not None:
             with self._contained():
-                self.run.before_backward(loss, host.backward_scale(trainer))
+                self.run.before_backward(loss, partial(host.backward_scale, trainer))
 
     def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Any) -> None:
         if self.run is not None:

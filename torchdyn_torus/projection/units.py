@@ -38,8 +38,8 @@ def standard_units(field: Field, states: Tensor, speeds: Tensor) -> Iterator[Non
                 continue
             if not x.requires_grad:
                 stack.enter_context(_standard_input(layer, x))
-            feeds = any(gradients(later, [y], torch.ones_like(later))[0].any() for later in inputs)
-            if layer.out_features <= states.shape[1] and not feeds:
+            feeds = (gradients(later, [y], torch.ones_like(later))[0].any() for later in inputs)
+            if layer.out_features <= states.shape[1] and not any(feeds):
                 (slopes,) = gradients(components, [y], torch.ones_like(components))
                 stack.enter_context(_scaled_output(layer, _rounded(1 / _size(slopes))))
         yield

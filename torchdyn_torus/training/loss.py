@@ -136,7 +136,7 @@ class TorusLoss(Float64Module):
             shift = math.tau * (self.calls * self.unit.new_tensor(GRID_STEPS[: self.start.dim]) % 1)
             series = self._torus_series()
             states, tangents = self._on_grid(*series, shift)
-            x = (states * self.unit).to(adapted.device, adapted.dtype)
+            x = adapted.native(states * self.unit)
             if not self._checked:
                 adapted.check(x[:16].detach())
                 self._checked = True
@@ -163,7 +163,7 @@ class TorusLoss(Float64Module):
             total = terms["invariance"] + sum(weights[name] * terms[name] for name in weights)
         self.terms = {name: term.detach() for name, term in terms.items()}
         self.calls = self.calls + (self.training and graph)
-        return total.to(adapted.device, adapted.dtype)
+        return adapted.native(total)
 
     def _normal_terms(self, jacobians: Tensor, shift: Tensor) -> tuple[Tensor, Tensor]:
         """⟨‖S‖²⟩, and how far N is from orthonormal."""

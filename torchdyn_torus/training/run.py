@@ -168,13 +168,13 @@ class Run(Regularizer):
             with self.processes.locally():
                 self._batches.offer(batch, index)
 
-    def before_backward(self, loss: Tensor, scale: float) -> None:
-        """`scale` is what the loss will be multiplied by."""
+    def before_backward(self, loss: Tensor, scale: Callable[[], float]) -> None:
+        """`scale` gives what the loss will be multiplied by, which may wait for the device."""
         # An adjoint solves backwards, with steps and states of its own.
         if self.watch.calls:
             self._note_batch()
         if self.term is not None:
-            self.term.add_gradient(self.node, loss, scale)
+            self.term.add_gradient(self.node, loss, scale())
 
     def before_step(self, optimizer: torch.optim.Optimizer, step: int) -> None:
         if self.plan.latent is not None and self.holding:

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..numerics import uncompiled
+from ..numerics import forked_rng, uncompiled
 
 # Tensors up to this size are copied, as counters and metrics are. Larger ones are taken for data.
 LARGEST_STATE = 2**20
@@ -24,13 +24,11 @@ def sandboxed(model: nn.Module) -> Iterator[None]:
     The global random states, the gradients and every attribute of its modules are then put back.
     """
     parameters = list(model.parameters())
-    devices = list({weight.device for weight in parameters if weight.device.type != "cpu"})
     with ExitStack() as stack:
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())
         stack.enter_context(uncompiled())
-        kind = devices[0].type if devices else "cuda"
-        stack.enter_context(torch.random.fork_rng(devices, device_type=kind))
+        stack.enter_context(forked_rng(weight.device for weight in parameters))
         stack.callback(np.random.set_state, np.random.get_state())  # noqa: NPY002
         stack.callback(random.setstate, random.getstate())
         for weight in parameters:
